@@ -1,0 +1,71 @@
+"""The benchmark models. Each builder returns a compiled model and one batch for it."""
+
+import keras
+import numpy as np
+from keras import layers
+
+LOSS = "sparse_categorical_crossentropy"
+
+
+def _classification(model, batch, loss=LOSS):
+    random = np.random.default_rng(0)
+    *label_shape, classes = model.output_shape[1:]
+    x = random.random((batch, *model.input_shape[1:]), dtype="float32")
+    model.compile("adam", loss)
+    return model, x, random.integers(classes, size=(batch, *label_shape), dtype="int32")
+
+
+def application(name, batch=16, size=224):
+    build = getattr(keras.applications, name)
+    return _classification(build(weights=None, input_shape=(size, size, 3)), batch)
+
+
+def unet(batch=8, size=128, width=32, depth=4):
+    def block(x, filters):
+        for _ in range(2):
+            x = layers.Conv2D(filters, 3, padding="same", use_bias=False)(x)
+            x = layers.ReLU()(layers.BatchNormalization()(x))
+        return x
+
+    x = inputs = keras.Input((size, size, 3))
+    skips = []
+    for level in range(depth):
+        skips.append(block(x, width << level))
+        x = layers.MaxPooling2D()(skips[-1])
+    x = block(x, width << depth)
+    for level in reversed(range(depth)):
+        x = layers.Conv2DTranspose(width << level, 2, strides=2)(x)
+        x = block(layers.Concatenate()([x, skips[level]]), width << level)
+    return _classification(keras.Model(inputs, layers.Conv2D(4, 1, activation="softmax")(x)), batch)
+
+
+def transformer(batch=4, length=512, blocks=8, width=256, heads=8, vocabulary=4096, dropout=0.1):
+    inputs = keras.Input((length,), dtype="int32")
+    x = layers.Embedding(vocabulary, width)(inputs)
+    for _ in range(blocks):
+        y = layers.LayerNormalization()(x)
+        y = layers.MultiHeadAttention(heads, width // heads, dropout=dropout)(y, y)
+        x = x + layers.Dropout(dropout)(y)
+        y = layers.Dense(4 * width, activation="gelu")(layers.LayerNormalization()(x))
+        x = x + layers.Dropout(dropout)(layers.Dense(width)(y))
+    model = keras.Model(inputs, layers.Dense(vocabulary)(layers.LayerNormalization()(x)))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model, _, tokens = _classification(model, batch, loss)
+    return model, np.roll(tokens, 1, axis=1), tokens
+
+
+def chain(batch=4096, depth=200, width=256):
+    hidden = [layers.Dense(width, activation="tanh") for _ in range(depth)]
+    model = keras.Sequential([keras.Input((width,)), *hidden])
+    model.compile("adam", "mse")
+    x = np.random.default_rng(0).standard_normal((batch, width), dtype="float32")
+    return model, x, np.tanh(x)
+
+
+MODELS = {
+    "densenet121": lambda: application("DenseNet121"),
+    "resnet50": lambda: application("ResNet50"),
+    "unet": unet,
+    "transformer": transformer,
+    "chain": chain,
+}

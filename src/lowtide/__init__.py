@@ -1,0 +1,58 @@
+"""Tell it how much memory you have, and your Keras model trains in it, with the same results."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lowtide.errors import (
+    BudgetError,
+    LowtideError,
+    LowtideWarning,
+    MismatchError,
+    TraceError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from lowtide.inspection import explain, verify
+    from lowtide.models.limit import limit, unlimit
+    from lowtide.reports.report import Report
+    from lowtide.transforms.function import function
+    from lowtide.transforms.measure import measure
+
+__all__ = [
+    "BudgetError",
+    "LowtideError",
+    "LowtideWarning",
+    "MismatchError",
+    "Report",
+    "TraceError",
+    "UnsupportedError",
+    "explain",
+    "function",
+    "limit",
+    "measure",
+    "unlimit",
+    "verify",
+]
+
+_HOMES = {
+    "Report": "reports.report",
+    "explain": "inspection",
+    "function": "transforms.function",
+    "limit": "models.limit",
+    "measure": "transforms.measure",
+    "unlimit": "models.limit",
+    "verify": "inspection",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Captures, emits and measures steps on JAX."""

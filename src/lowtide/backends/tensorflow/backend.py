@@ -1,0 +1,56 @@
+"""The backend protocol for TensorFlow."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from lowtide.backends.protocol import Usage
+from lowtide.backends.tensorflow import devices
+from lowtide.backends.tensorflow.arguments import bind
+from lowtide.backends.tensorflow.capture import trace
+from lowtide.backends.tensorflow.devices import available
+
+__all__ = ["available", "bind", "trace"]
+
+
+def compiles() -> bool:
+    return False
+
+
+def native(fn: Callable[..., Any]) -> Callable[..., Any]:
+    compiled: Callable[..., Any] = tf.function(fn, reduce_retracing=True)
+    return compiled
+
+
+def leaves(result: Any) -> list[tuple[str, np.ndarray]]:
+    if isinstance(result, dict):
+        return [(f"[{k!r}]{path}", leaf) for k, v in result.items() for path, leaf in leaves(v)]
+    parts = tf.nest.flatten(result, expand_composites=True)
+    return [
+        (f"[{index}]" if len(parts) > 1 else "", np.asarray(part))
+        for index, part in enumerate(parts)
+        if part is not None
+    ]
+
+
+def usage() -> Usage | None:
+    device = devices.current()
+    if not device.pooled:
+        return None
+    info = tf.config.experimental.get_memory_info(device.name)
+    return Usage(info["current"], info["peak"])
+
+
+def reset_peak() -> None:
+    tf.config.experimental.reset_memory_stats(devices.current().name)
+
+
+def live_bytes() -> int:
+    return 0
+
+
+def synchronize() -> None:
+    if tf.executing_eagerly():
+        tf.test.experimental.sync_devices()

@@ -1,0 +1,154 @@
+"""Traces a function, and turns the trace into programs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from lowtide.backends.protocol import Call, Program
+from lowtide.backends.tensorflow import devices, functions, nodes, private, shapes
+from lowtide.backends.tensorflow.emit import Emitter
+from lowtide.backends.tensorflow.functions import Assembler
+from lowtide.backends.tensorflow.lowering import Argument, Context, Lowered, lower
+from lowtide.backends.tensorflow.optimize import optimize
+from lowtide.backends.tensorflow.shapes import Spec
+from lowtide.backends.tracing import trace_error
+from lowtide.errors import UnsupportedError
+from lowtide.graph import Graph
+from lowtide.planning.schedule import Schedule, runs
+
+_NEEDS_A_VALUE = ("symbolic tf.Tensor", "symbolic `tf.Tensor`", "SymbolicTensor", "eager execution")
+
+
+def trace(fn: Callable[..., Any], call: Call, repeatable: bool = False) -> "Trace":
+    def flat(*tensors: tf.Tensor) -> Any:
+        args, kwargs = call.rebuild(tensors)
+        return converted(*args, **kwargs)
+
+    converted = private.with_autograph(fn)
+    specs = [tf.TensorSpec.from_tensor(tensor) for tensor in call.tensors]
+    try:
+        concrete = tf.function(flat, autograph=False).get_concrete_function(*specs)
+    except Exception as error:
+        reason = next((line for line in str(error).splitlines() if _needs_a_value(line)), None)
+        if reason is None:
+            raise
+        reason = reason.strip().replace("\x1b[1m", "").replace("\x1b[0m", "")
+        raise trace_error(error, reason, private.autograph_frames(error)) from error
+    return Trace(concrete, repeatable)
+
+
+def _needs_a_value(line: str) -> bool:
+    return any(phrase in line for phrase in _NEEDS_A_VALUE)
+
+
+@dataclass(frozen=True)
+class _Variable:
+    variable: tf.Variable
+
+    @property
+    def name(self) -> str:
+        return str(self.variable.name).removesuffix(":0")
+
+    def read(self) -> np.ndarray:
+        return np.array(self.variable.numpy())
+
+    def write(self, value: np.ndarray) -> None:
+        self.variable.assign(value)
+
+
+class Trace:
+    def __init__(self, concrete: Any, repeatable: bool) -> None:
+        self.concrete = concrete
+        self.device = devices.current()
+        self._repeatable = repeatable
+        self._traced = concrete.graph.as_graph_def(add_shapes=True)
+        self._arguments = [tensor.op.name for tensor in concrete.inputs]
+        self._results = [nodes.parse_port(tensor.name) for tensor in concrete.outputs]
+        self._effects = [op.name for op in concrete.graph.control_outputs]
+        if repeatable:
+            functions.seed_all(self._traced)
+
+    @property
+    def graph(self) -> Graph:
+        return self._optimized[0].graph
+
+    def plain_peak(self) -> int | None:
+        return None
+
+    def dtypes(self) -> set[str]:
+        return {tf.as_dtype(dtype).name for dtype in {s.dtype for s in self._optimized[0].specs}}
+
+    def variables(self) -> list[_Variable]:
+        return [_Variable(variable) for variable in self.concrete.graph.variables]
+
+    def plain(self, stream: int) -> Program:
+        seeded = any(map(functions.is_seeded, functions.random_nodes(self._traced)))
+        if not seeded or not (stream or self._repeatable):
+            return lambda tensors: self.concrete(*tensors)
+        assembler = Assembler(nodes.library_of(self._traced))
+        tensors = {
+            (tensor.op.name, 0): assembler.argument(tensor.dtype.as_datatype_enum)
+            for tensor in self.concrete.inputs
+        }
+        body = nodes.graph_body(self._traced, self._arguments, self._results)
+        functions.copy_nodes(assembler, body.nodes, tensors)
+        for port, tensor in zip(self._results, self.concrete.outputs, strict=True):
+            assembler.result(tensors[port], tensor.dtype.as_datatype_enum)
+        for name in self._effects:
+            assembler.require(name)
+        return self._program(assembler.finish(stream, optimize=True))
+
+    def emit(self, schedule: Schedule, limit: int, stream: int) -> Program:
+        lowered, library = self._optimized
+        emitter = Emitter(lowered, Assembler(library))
+        emitter.take(lowered.arguments)
+        for index in runs(schedule):
+            emitter.run(index)
+        emitter.give(lowered.graph.outputs)
+        return self._program(emitter.assembler.finish(stream, optimize=False))
+
+    @cached_property
+    def _optimized(self) -> tuple[Lowered, nodes.Library]:
+        keep = [*(name for name, _ in self._results), *self._effects]
+        graph_def, inferred = optimize(self._traced, self.concrete.inputs, keep, self.device)
+        order = [proto.name for proto in self._traced.node]
+        body = nodes.graph_body(graph_def, self._arguments, self._results, order)
+        library = nodes.library_of(graph_def)
+        # Bodies as traced still carry their shapes, so sizes are read from those.
+        context = Context(self.device, library | nodes.library_of(self._traced))
+        arguments = [self._describe(tensor, context) for tensor in self.concrete.inputs]
+        return lower(body, arguments, inferred, context), library
+
+    def _describe(self, tensor: tf.Tensor, context: Context) -> Argument:
+        resource = tensor.dtype == tf.resource
+        dtype, shape = tensor.dtype.as_datatype_enum, tensor.shape.as_proto()
+        if resource:
+            dtype, shape = private.resource_spec(tensor) or (dtype, tf.TensorShape([]).as_proto())
+        dims = shapes.dims_of(shape)
+        if not shapes.is_known(dims):
+            context.guesses.append(f"the size of {tensor.op.name} (its unknown axes count as 1)")
+        return Argument(Spec(dtype, shapes.estimate("", dims, (), {})), resource)
+
+    def _program(self, function: private.Function) -> Program:
+        concrete = self.concrete
+
+        def program(tensors: Sequence[tf.Tensor]) -> Any:
+            inputs = [*tensors, *concrete.captured_inputs]
+            outputs = function([tf.convert_to_tensor(tensor) for tensor in inputs])
+            for output, traced in zip(outputs, concrete.outputs, strict=True):
+                output.set_shape(traced.shape)
+            private.record_operation(outputs, inputs, concrete.graph.variables, _no_gradient)
+            return concrete.function_type.pack_output(outputs)
+
+        return program
+
+
+def _no_gradient(*_: Any) -> Any:
+    raise UnsupportedError(
+        "A gradient was asked for through lowtide.function, whose budget covers only what runs "
+        "inside it. Move the tape and its gradient() call into the function."
+    )

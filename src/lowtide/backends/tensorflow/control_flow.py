@@ -1,0 +1,97 @@
+"""Memory and time of a cond, a while_loop or a call, each planned as one operation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from lowtide.backends.tensorflow import nodes
+from lowtide.backends.tensorflow.nodes import Body, Node, Port
+from lowtide.backends.tensorflow.shapes import VARIANT
+
+ASSUMED_TRIPS = 32
+# Iterations overlap, so a little more than one body's temporaries is alive at a time.
+_OVERLAP = 2
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One run of a function."""
+
+    body: Body
+    cost: float
+    peak: int
+    """Bytes above its arguments."""
+    sizes: list[int]
+    """New bytes in each result."""
+    forwarded: list[int | None]
+    """For each result, the argument that it merely passes on."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    cost: float
+    scratch: int
+    sizes: list[int]
+    forwarded: list[int | None]
+    trips: int | None = None
+
+
+Runner = Callable[[str, Sequence[Any]], Outcome]
+
+
+def summarize(node: Node, arguments: Sequence[Any], run: Runner, context: Any) -> Summary | None:
+    """None for an operation that only holds a function, such as a dataset's map."""
+    attributes = node.proto.attr
+    if node.op in ("While", "StatelessWhile"):
+        condition = nodes.function_body(
+            context.library[attributes["cond"].func.name], context.library
+        )
+        trips = _trip_count(condition, [argument.constant for argument in arguments])
+        if trips is None:
+            trips = ASSUMED_TRIPS
+            context.guesses.append(f"the length of the loop {node.name} ({trips} steps assumed)")
+        return _loop(run(attributes["body"].func.name, arguments), arguments, trips)
+    names = [reference.name for reference in nodes.function_references(node.proto, context.library)]
+    if node.op in ("If", "StatelessIf", "Case", "StatelessCase"):
+        return _choice([run(name, arguments[1:]) for name in names])
+    if node.op.endswith("PartitionedCall") or node.op in context.library:
+        return _choice([run(names[0] if names else node.op, arguments)])
+    return None
+
+
+def _choice(branches: list[Outcome]) -> Summary:
+    sizes = [max(options) for options in zip(*(branch.sizes for branch in branches), strict=True)]
+    scratch = max(0, max(branch.peak for branch in branches) - sum(sizes))
+    return Summary(max(branch.cost for branch in branches), scratch, sizes, [None] * len(sizes))
+
+
+def _loop(body: Outcome, arguments: Sequence[Any], trips: int) -> Summary:
+    """A list grows by what the body pushes; any other value is replaced each time round."""
+    sizes = [
+        size * trips if argument.spec.dtype == VARIANT else size
+        for size, argument in zip(body.sizes, arguments, strict=True)
+    ]
+    forwarded = [source if source == i else None for i, source in enumerate(body.forwarded)]
+    return Summary(body.cost * trips, body.peak * _OVERLAP, sizes, forwarded, trips)
+
+
+def _trip_count(condition: Body, constants: Sequence[Any]) -> int | None:
+    """The tightest `counter < bound` with constant ends, taking counters to step by one."""
+    known: dict[Port, Any] = {
+        (name, 0): value for name, value in zip(condition.arguments, constants, strict=True)
+    }
+    bounds = []
+    for node in condition.nodes:
+        given = [known.get(port) for port in node.inputs]
+        if node.op == "Const":
+            known[node.name, 0] = tf.make_ndarray(node.proto.attr["value"].tensor)
+        elif node.op in ("Identity", "Cast", "Squeeze"):
+            known[node.name, 0] = given[0]
+        elif node.op in ("Less", "LessEqual", "Greater", "GreaterEqual") and all(
+            value is not None and value.size == 1 and value.dtype.kind == "i" for value in given
+        ):
+            low, high = given if node.op.startswith("Less") else given[::-1]
+            bounds.append(int(high.item() - low.item()) + node.op.endswith("Equal"))
+    return min((bound for bound in bounds if bound >= 0), default=None)

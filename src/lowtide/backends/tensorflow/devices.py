@@ -1,0 +1,57 @@
+"""The device that a budget is about."""
+
+import os
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from lowtide.backends import host
+from lowtide.backends.tensorflow import private
+
+# A pool cannot be filled to the brim: its free memory ends up in pieces.
+_POOL_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    gpu: bool
+    onednn: bool
+
+    @property
+    def pooled(self) -> bool:
+        return self.gpu or self.onednn
+
+    def holds(self, placement: str) -> bool:
+        """Whether an operation with this requested placement allocates here."""
+        if not placement:
+            return True
+        mine, other = map(tf.DeviceSpec.from_string, (self.name, placement))
+        return other.device_type in (None, mine.device_type) and other.device_index in (
+            None,
+            mine.device_index,
+        )
+
+
+def current() -> Device:
+    """Where an operation created now would run: the enclosing tf.device, or else the default."""
+    with tf.init_scope():
+        name = tf.zeros([]).device
+    spec = tf.DeviceSpec.from_string(name)
+    kind = spec.device_type or ("GPU" if tf.config.list_logical_devices("GPU") else "CPU")
+    gpu = kind != "CPU"
+    return Device(
+        f"/device:{kind}:{spec.device_index or 0}", gpu, not gpu and private.uses_onednn()
+    )
+
+
+def available(resident: int) -> int:
+    """The bytes that a step may use in all, `resident` of which it already holds."""
+    device = current()
+    rooms = [] if device.gpu else [host.free_bytes() * host.AUTO_SHARE]
+    cap = os.environ.get("TF_MKL_ALLOC_MAX_BYTES") if device.onednn else None
+    if device.gpu or cap:
+        limit = int(cap) if cap else private.memory_limit(device.name)
+        used = tf.config.experimental.get_memory_info(device.name)["current"]
+        rooms.append((limit - max(used, resident)) * _POOL_SHARE)
+    return resident + max(0, int(min(rooms)))

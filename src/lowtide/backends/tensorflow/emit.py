@@ -1,0 +1,69 @@
+"""Writes a schedule out as TensorFlow nodes.
+
+The executor frees a tensor after its last user and runs whatever is ready, so only the order
+needs enforcing. Each operation that touches a large tensor takes such inputs through
+identities of its own, which wait for the previous such operation. No two of them are then
+adjacent, so no later rewrite can fuse them into a cycle or merge a repeat with its original.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from lowtide.backends.tensorflow.functions import Assembler
+from lowtide.backends.tensorflow.lowering import Lowered
+from lowtide.graph import Op
+
+
+class Emitter:
+    """Adds a graph's operations to a function, one after another."""
+
+    def __init__(self, lowered: Lowered, assembler: Assembler) -> None:
+        self.lowered, self.assembler = lowered, assembler
+        self.tensors: dict[int, str] = {}
+        """The latest tensor for each value."""
+        self.previous: list[str] = []
+        """The nodes that the next large operation waits for."""
+        self._first_run: dict[int, str] = {}
+
+    def take(self, values: Iterable[int]) -> None:
+        """Make values the function's next arguments."""
+        for value in values:
+            self.tensors[value] = self.assembler.argument(self.lowered.specs[value].dtype)
+
+    def give(self, values: Iterable[int]) -> None:
+        """Make values the function's next results."""
+        for value in values:
+            self.assembler.result(self.tensors[value], self.lowered.specs[value].dtype)
+
+    def run(self, index: int) -> None:
+        graph = self.lowered.graph
+        op = graph.ops[index]
+        template = self.lowered.body.nodes[op.source].proto
+        inputs = [self.tensors[value] for value in op.inputs]
+        after = [self._first_run[other] for other in op.after if other in self._first_run]
+        paced = graph.is_paced(op)
+        if paced and self.previous:
+            gated = [p for p, value in enumerate(op.inputs) if graph.large[value]]
+            for position in gated or range(len(inputs[:1])):
+                inputs[position] = self._gate(op, position, template)
+            if not inputs:
+                after += self.previous
+        proto = self.assembler.add(template, inputs, after)
+        self._first_run.setdefault(index, proto.name)
+        self.tensors.update(zip(op.outputs, self.assembler.tensors(proto), strict=True))
+        if paced:
+            self.previous = [proto.name]
+        if op.effect:
+            self.assembler.require(proto.name)
+
+    def _gate(self, op: Op, position: int, user: Any) -> str:
+        value = op.inputs[position]
+        gate = tf.compat.v1.NodeDef(
+            name=f"{op.name}/wait_{position}", op="Identity", device=user.device
+        )
+        gate.attr["T"].type = self.lowered.specs[value].dtype
+        # Inside a tf.function the enclosing graph's optimiser still visits this function.
+        gate.attr["_grappler_do_not_remove"].b = True
+        return f"{self.assembler.add(gate, [self.tensors[value]], self.previous).name}:output:0"

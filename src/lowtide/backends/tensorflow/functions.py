@@ -1,0 +1,112 @@
+"""Assembles nodes into a function that the runtime can call."""
+
+import itertools
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from lowtide.backends.tensorflow import nodes, private
+from lowtide.backends.tensorflow.nodes import Library, Node, Port
+from lowtide.graph.dependencies import depth_first
+
+_STREAM_STRIDE = 2**32  # op seeds are below 2**31, so streams never meet
+_serial = itertools.count()
+
+
+class Assembler:
+    """Builds one FunctionDef. Tensors are strings in a function's own notation."""
+
+    def __init__(self, library: Library) -> None:
+        self.library = library
+        self.definition = private.FunctionDef()
+        self._suffix = f"_lowtide_{next(_serial)}"
+        self._names: set[str] = set()
+
+    def argument(self, dtype: int) -> str:
+        name = f"lowtide_in_{len(self.definition.signature.input_arg)}"
+        self.definition.signature.input_arg.add(name=name, type=dtype)
+        return name
+
+    def result(self, tensor: str, dtype: int) -> None:
+        name = f"lowtide_out_{len(self.definition.signature.output_arg)}"
+        self.definition.signature.output_arg.add(name=name, type=dtype)
+        self.definition.ret[name] = tensor
+
+    def require(self, name: str) -> None:
+        """Make a node run even if no result depends on it."""
+        self.definition.signature.control_output.append(name)
+        self.definition.control_ret[name] = name
+
+    def add(self, template: Any, inputs: Iterable[str], after: Iterable[str] = ()) -> Any:
+        """A copy of the NodeDef `template` with new edges and a name of its own."""
+        proto = self.definition.node_def.add()
+        proto.CopyFrom(template)
+        proto.attr.pop("_class", None)
+        for count in itertools.count(1):
+            if proto.name not in self._names:
+                break
+            proto.name = f"{template.name}/again_{count}"
+        self._names.add(proto.name)
+        proto.input[:] = [*inputs, *(f"^{name}" for name in dict.fromkeys(after))]
+        return proto
+
+    def tensors(self, proto: Any) -> list[str]:
+        return [f"{proto.name}:{label}" for label, _ in nodes.outputs(proto, self.library)]
+
+    def finish(self, stream: int, optimize: bool) -> private.Function:
+        """Register the function, with private copies of the functions that it calls."""
+        self.definition.signature.name = f"step{self._suffix}"
+        self.definition.signature.is_stateful = True
+        self.definition.attr["_noinline"].b = True
+        bodies = []
+        called = self._callees(self.definition)
+        for name in depth_first(called, lambda name: self._callees(self.library[name]), set()):
+            bodies.append(private.FunctionDef())
+            bodies[-1].CopyFrom(self.library[name])
+            bodies[-1].signature.name += self._suffix
+        for function in (self.definition, *bodies):
+            for proto in function.node_def:
+                self._localize(proto, stream)
+        return private.Function(self.definition, bodies, optimize)
+
+    def _callees(self, function: Any) -> list[str]:
+        names = []
+        for proto in function.node_def if self.library else ():
+            names += [proto.op, *(f.name for f in nodes.function_references(proto, self.library))]
+        return [name for name in names if name in self.library]
+
+    def _localize(self, proto: Any, stream: int) -> None:
+        # A seeded kernel starts its stream afresh in every new function.
+        if stream and is_seeded(proto):
+            proto.attr["seed2"].i += stream * _STREAM_STRIDE
+        if self.library:
+            for reference in nodes.function_references(proto, self.library):
+                reference.name += self._suffix if reference.name in self.library else ""
+            if proto.op in self.library:
+                proto.op += self._suffix
+
+
+def copy_nodes(assembler: Assembler, body: Sequence[Node], tensors: dict[Port, str]) -> None:
+    """Add nodes as they are, recording their outputs in `tensors`."""
+    for node in body:
+        after = [name for name in node.after if (name, -1) in tensors]
+        proto = assembler.add(node.proto, [tensors[port] for port in node.inputs], after)
+        tensors[node.name, -1] = proto.name
+        tensors.update(((node.name, i), text) for i, text in enumerate(assembler.tensors(proto)))
+
+
+def random_nodes(graph_def: Any) -> Iterator[Any]:
+    """The stateful random operations of a graph and of its library."""
+    for protos in (graph_def.node, *(f.node_def for f in graph_def.library.function)):
+        yield from (proto for proto in protos if "seed2" in proto.attr)
+
+
+def is_seeded(proto: Any) -> bool:
+    return "seed2" in proto.attr and bool(proto.attr["seed"].i or proto.attr["seed2"].i)
+
+
+def seed_all(graph_def: Any) -> None:
+    """Give unseeded random operations a seed, so that two functions draw the same numbers."""
+    for proto in random_nodes(graph_def):
+        if not is_seeded(proto):
+            proto.attr["seed"].i = 1 + secrets.randbits(30)

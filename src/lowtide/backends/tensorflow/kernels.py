@@ -1,0 +1,152 @@
+"""What TensorFlow's kernels do with memory and time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lowtide.backends.tensorflow.devices import Device
+from lowtide.backends.tensorflow.nodes import Node
+from lowtide.backends.tensorflow.shapes import Spec, item_size
+from lowtide.graph import costs
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_VIEWS = _names(
+    "Identity Reshape Squeeze ExpandDims StopGradient PreventGradient Bitcast EnsureShape "
+    "CheckNumerics CheckNumericsV2 DebugGradientIdentity GuaranteeConst"
+)
+_SLICES = _names("Slice StridedSlice Split SplitV Unpack")
+_TRANSCENDENTAL = _names(
+    "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Elu Erf Erfc Exp Expm1 Log Log1p Pow Selu Sigmoid "
+    "Sin Sinh Softmax LogSoftmax Softplus SoftplusGrad Tan Tanh "
+    "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits"
+)
+_IN_PLACE = _TRANSCENDENTAL | _names(
+    "Abs Add AddV2 BiasAdd Ceil Div DivNoNan EluGrad Floor FloorDiv FloorMod Inv LeakyRelu "
+    "LeakyReluGrad LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg RealDiv "
+    "Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad Round Rsqrt RsqrtGrad SeluGrad "
+    "SigmoidGrad Sign Softsign Sqrt SqrtGrad Square SquaredDifference Sub TanhGrad SelectV2"
+)
+_REDUCTIONS = _names("Sum Mean Prod Max Min All Any EuclideanNorm")
+_SHAPE_ONLY = _names("Shape ShapeN Size Rank ZerosLike OnesLike")
+
+# Passes over memory that these take on a CPU, where a copy takes one.
+_TRANSCENDENTAL_PASSES = 2
+_RANDOM_PASSES = 16
+_IM2COL_BYTES = 30 * 2**20
+_ONEDNN_TYPES = (1, 14)  # float32 and bfloat16
+
+
+@dataclass(frozen=True)
+class Kernel:
+    cost: float
+    scratch: int = 0
+    heavy: bool = False
+    reuses: tuple[int, ...] = ()
+    """Positions of the inputs that it can overwrite."""
+
+
+def shared_inputs(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> list[int] | None:
+    """For each output, the position of the input whose memory it shares; None if none does."""
+    if node.op in _VIEWS:
+        return [0]
+    if node.op == "IdentityN":
+        return list(range(len(outputs)))
+    if node.op in _SLICES:
+        # Cutting along the first axis copies nothing, and keeps the whole input alive.
+        position = int(node.op == "Split")
+        rows = inputs[position].shape[1:]
+        along_rows = node.op != "Unpack" or node.proto.attr["axis"].i == 0
+        if rows and along_rows and all(rows in (out.shape, out.shape[1:]) for out in outputs):
+            return [position] * len(outputs)
+    return None
+
+
+def describe(
+    node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec], axes: Any, device: Device
+) -> Kernel:
+    """`axes` is the value of the last input, if that is a constant."""
+    op, rates = node.op, costs.ACCELERATOR if device.gpu else costs.CPU
+    traffic = sum(spec.size for spec in (outputs if op in _SHAPE_ONLY else (*inputs, *outputs)))
+    if op in _SLICES or op.startswith(("Gather", "ResourceGather")):
+        traffic = 2 * sum(spec.size for spec in outputs)
+    flops, scratch = 0, 0
+    if "Conv2D" in op or "Conv3D" in op or "DepthwiseConv2d" in op:
+        flops, scratch = _convolution(op, inputs, outputs[0], device)
+    elif "MatMul" in op and inputs[0].shape and not op.startswith("Sparse"):
+        flipped = any(
+            node.proto.attr[a].b for a in ("transpose_a", "adj_x") if a in node.proto.attr
+        )
+        flops = 2 * outputs[0].elements * inputs[0].shape[-2 if flipped else -1]
+    elif op == "Einsum":
+        flops, scratch = _einsum(node.proto.attr["equation"].s.decode(), inputs, outputs[0])
+    elif op in _REDUCTIONS and axes is not None:
+        scratch = inputs[0].size if _needs_transpose(inputs[0].shape, axes) else 0
+    elif op in ("MaxPoolGrad", "MaxPoolGradV2"):
+        scratch = inputs[1].size + 8 * inputs[1].elements  # the pooling again, with its argmax
+    elif not device.gpu and op in _TRANSCENDENTAL:
+        traffic *= _TRANSCENDENTAL_PASSES
+    elif not device.gpu and ("Random" in op or "TruncatedNormal" in op):
+        traffic *= _RANDOM_PASSES
+    reuses = tuple(
+        position
+        for position, spec in enumerate(inputs if op in _IN_PLACE else ())
+        if spec == max(outputs, key=lambda out: out.size)
+    )
+    if "CrossEntropy" in op:
+        reuses = reuses[:1] if reuses[:1] == (0,) else ()
+    return Kernel(rates.seconds(flops, traffic + 2 * scratch), scratch, flops > 0, reuses)
+
+
+def _convolution(op: str, inputs: Sequence[Spec], output: Spec, device: Device) -> tuple[int, int]:
+    weights = output if "BackpropFilter" in op else inputs[1]
+    result = inputs[2] if "Backprop" in op else output
+    if "Depthwise" in op:
+        return 2 * result.elements * math.prod(weights.shape[:2]), 0
+    window = math.prod(weights.shape[:-1])
+    flops = 2 * result.elements * window
+    if device.gpu:  # cuDNN may change the layout of everything
+        return flops, sum(spec.size for spec in (*inputs, output))
+    if "Backprop" not in op or (device.onednn and output.dtype in _ONEDNN_TYPES):
+        return flops, weights.size
+    # Eigen unfolds the windows of as many images as fill its working set.
+    images = max(1, result.shape[0])
+    unfolded = result.elements // images // max(1, weights.shape[-1]) * window
+    unfolded *= item_size(output.dtype)
+    per_image = unfolded + result.size // images + weights.size
+    return flops, unfolded * min(images, math.ceil(_IM2COL_BYTES / max(1, per_image)))
+
+
+def _einsum(equation: str, inputs: Sequence[Spec], output: Spec) -> tuple[int, int]:
+    """The kernel transposes its operands into a batched matrix product, and the result back."""
+    left, _, result = equation.replace("...", "*").partition("->")
+    terms = left.split(",")
+    sizes: dict[str, int] = {}
+    for term, spec in zip(terms, inputs, strict=True):
+        head, _, tail = term.partition("*")
+        sizes.update(zip(head, spec.shape, strict=False))
+        sizes.update(zip(tail[::-1], spec.shape[::-1], strict=False))
+        rest = spec.shape[len(head) : len(spec.shape) - len(tail)]
+        sizes["*"] = max(sizes.get("*", 1), math.prod(rest))
+    labels = sorted(dict.fromkeys("".join(terms)), key=lambda label: label != "*")
+    shared = [label for label in labels if label == "*" or all(label in term for term in terms)]
+    batch = "".join(label for label in shared if label in result)
+    inner = "".join(label for label in labels if label not in result)
+    frees = ["".join(c for c in labels if c in term and c not in batch + inner) for term in terms]
+    scratch = 0 if batch + "".join(frees) == result else output.size
+    for term, free, spec in zip(terms, frees, inputs, strict=True):
+        lead = "".join(label for label in batch if label in term)
+        if term not in (lead + free + inner, lead + inner + free):
+            scratch += spec.size
+    return 2 * math.prod(sizes.values()), scratch
+
+
+def _needs_transpose(shape: tuple[int, ...], axes: Any) -> bool:
+    """Reductions handle a few patterns of kept and reduced axes directly, and copy otherwise."""
+    reduced = {int(axis) % max(1, len(shape)) for axis in axes.reshape(-1)}
+    pattern = [axis in reduced for axis, size in enumerate(shape) if size != 1]
+    return sum(a != b for a, b in zip(pattern, pattern[1:], strict=False)) >= 3

@@ -1,0 +1,109 @@
+"""Reading NodeDefs, which name their inputs differently in a graph and in a function."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lowtide.backends.tensorflow import private
+from lowtide.graph.dependencies import depth_first
+
+Port = tuple[str, int]
+"""A node's name and the index of one of its outputs."""
+
+Library = Mapping[str, Any]
+"""FunctionDefs by name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A NodeDef with its edges parsed."""
+
+    proto: Any
+    name: str
+    op: str
+    inputs: tuple[Port, ...]
+    after: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Body:
+    """A graph or a function: nodes in an order that runs, with arguments and results."""
+
+    nodes: list[Node]
+    arguments: list[str]
+    results: list[Port]
+
+
+def parse_port(text: str) -> Port:
+    name, _, index = text.partition(":")
+    return name, int(index or 0)
+
+
+def library_of(graph_def: Any) -> dict[str, Any]:
+    return {function.signature.name: function for function in graph_def.library.function}
+
+
+def signature(op: str, library: Library) -> Any:
+    return library[op].signature if op in library else private.op_definition(op)
+
+
+def outputs(proto: Any, library: Library) -> list[tuple[str, int]]:
+    """For each output, its label inside a function (such as "z:0") and its dtype."""
+    labelled = []
+    for argument in signature(proto.op, library).output_arg:
+        if argument.type_list_attr:
+            types = list(proto.attr[argument.type_list_attr].list.type)
+        else:
+            count = proto.attr[argument.number_attr].i if argument.number_attr else 1
+            types = [argument.type or proto.attr[argument.type_attr].type] * count
+        labelled += [(f"{argument.name}:{index}", dtype) for index, dtype in enumerate(types)]
+    return labelled
+
+
+def function_references(proto: Any, library: Library) -> Iterator[Any]:
+    """The attribute values, each with a `name`, through which a node calls functions."""
+    for attribute in signature(proto.op, library).attr:
+        if attribute.type == "func":
+            yield proto.attr[attribute.name].func
+        elif attribute.type == "list(func)":
+            yield from proto.attr[attribute.name].list.func
+
+
+def graph_body(
+    graph_def: Any, arguments: list[str], results: list[Port], order: Sequence[str] = ()
+) -> Body:
+    """A GraphDef's nodes, following the names in `order` where they exist."""
+    nodes = {proto.name: _parse(proto, parse_port) for proto in graph_def.node}
+    for name in arguments:
+        nodes.pop(name, None)
+    return Body(_sorted(nodes, order), arguments, results)
+
+
+def function_body(function: Any, library: Library) -> Body:
+    protos = {proto.name: proto for proto in function.node_def}
+
+    def port(text: str) -> Port:
+        name, _, label = text.partition(":")
+        if name not in protos:
+            return name, 0
+        return name, [known for known, _ in outputs(protos[name], library)].index(label)
+
+    nodes = {name: _parse(proto, port) for name, proto in protos.items()}
+    arguments = [argument.name for argument in function.signature.input_arg]
+    results = [port(function.ret[result.name]) for result in function.signature.output_arg]
+    return Body(_sorted(nodes, ()), arguments, results)
+
+
+def _parse(proto: Any, port: Any) -> Node:
+    edges = list(proto.input)
+    inputs = tuple(port(edge) for edge in edges if edge[0] != "^")
+    return Node(proto, proto.name, proto.op, inputs, tuple(e[1:] for e in edges if e[0] == "^"))
+
+
+def _sorted(nodes: dict[str, Node], order: Sequence[str]) -> list[Node]:
+    def needs(name: str) -> list[str]:
+        names = (*(source for source, _ in nodes[name].inputs), *nodes[name].after)
+        return [other for other in names if other in nodes]
+
+    goals = [*(name for name in order if name in nodes), *nodes]
+    return [nodes[name] for name in depth_first(goals, needs, set())]

@@ -1,0 +1,66 @@
+"""Runs TensorFlow's graph optimiser before planning, so that what is planned is what runs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from lowtide.backends.tensorflow import private
+from lowtide.backends.tensorflow.devices import Device
+from lowtide.errors import UnsupportedError
+
+_CYCLIC = {"Switch", "Merge", "Enter", "Exit", "NextIteration", "RefSwitch", "VariableV2"}
+
+
+def optimize(
+    graph_def: Any, inputs: Sequence[tf.Tensor], keep: Sequence[str], device: Device
+) -> tuple[Any, dict[str, list[Any]]]:
+    """The graph folded, pruned, fused and with calls inlined, and each node's output shapes."""
+    meta_graph = tf.compat.v1.MetaGraphDef(graph_def=graph_def)
+    meta_graph.collection_def["train_op"].node_list.value.extend(keep)
+    placeholders = {tensor.op.name: (index, tensor) for index, tensor in enumerate(inputs)}
+    # Fusion and the choice between implementations look at a node's device.
+    default = f"/job:localhost/replica:0/task:0{device.name}"
+    for proto in meta_graph.graph_def.node:
+        proto.device = proto.device or default
+        proto.attr.pop("_class", None)
+        if proto.name in placeholders:
+            _make_argument(proto, *placeholders[proto.name])
+    optimized = private.run_grappler(meta_graph, _config(device), default)
+    for proto in optimized.node:
+        if proto.op in _CYCLIC:
+            raise UnsupportedError(
+                f"The step contains the TensorFlow 1 operation {proto.op} ({proto.name}), which "
+                "lowtide cannot plan. Leave control flow v2 and resource variables switched on."
+            )
+        if proto.device == default:
+            proto.device = ""
+    meta_graph.graph_def.CopyFrom(optimized)
+    return optimized, private.infer_shapes(meta_graph)
+
+
+def _make_argument(proto: Any, index: int, tensor: tf.Tensor) -> None:
+    """Grappler distrusts a placeholder's shape, but not an argument's."""
+    proto.op = "_Arg"
+    proto.ClearField("attr")
+    proto.attr["T"].type = tensor.dtype.as_datatype_enum
+    proto.attr["index"].i = index
+    if tensor.dtype != tf.resource:
+        proto.attr["_output_shapes"].list.shape.append(tensor.shape.as_proto())
+    elif spec := private.resource_spec(tensor):
+        proto.attr["_handle_dtypes"].list.type.append(spec[0])
+        proto.attr["_handle_shapes"].list.shape.append(spec[1])
+
+
+def _config(device: Device) -> Any:
+    config = private.function_config()
+    # Naming this executor keeps cond and while_loop as single operations.
+    config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
+    options = config.graph_options.rewrite_options
+    options.min_graph_nodes = -1
+    options.memory_optimization = options.NO_MEM_OPT
+    options.layout_optimizer = options.OFF
+    if device.gpu:
+        # Which nodes have a GPU kernel is settled only at run time.
+        options.remapping = options.OFF
+    return config

@@ -1,0 +1,71 @@
+"""Tensors' shapes and sizes, with estimates for those known only at run time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import tensorflow as tf
+
+Dims = tuple[int, ...] | None
+"""None for an unknown rank. A negative size is unknown; equal ones below -1 are the same."""
+
+RESOURCE: int = tf.resource.as_datatype_enum
+VARIANT: int = tf.variant.as_datatype_enum
+_STRING_BYTES = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    dtype: int
+    shape: tuple[int, ...]
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.elements * item_size(self.dtype)
+
+
+@cache
+def item_size(dtype: int) -> int:
+    if dtype in (RESOURCE, VARIANT):
+        return 0
+    return _STRING_BYTES if tf.as_dtype(dtype) == tf.string else int(tf.as_dtype(dtype).size)
+
+
+def dims_of(proto: Any) -> Dims:
+    return None if proto.unknown_rank else tuple(dim.size for dim in proto.dim)
+
+
+def is_known(dims: Dims) -> bool:
+    return dims is not None and min(dims, default=0) >= 0
+
+
+def estimate(
+    op: str, dims: Dims, inputs: Sequence[Spec], symbols: dict[int, int]
+) -> tuple[int, ...]:
+    """Fill in unknown sizes, taking the result to be as large as the largest input.
+
+    That bounds filters such as boolean_mask and unique. `symbols` remembers the choices.
+    """
+    largest = max(inputs, key=lambda spec: spec.elements, default=Spec(0, ()))
+    if dims is None:
+        return largest.shape
+    sizes = [symbols.get(size, size) for size in dims]
+    for axis, size in enumerate(sizes):
+        if size >= 0:
+            continue
+        if op == "Where":
+            sizes[axis] = largest.elements
+        elif len(largest.shape) == len(sizes):
+            sizes[axis] = largest.shape[axis]
+        else:
+            others = math.prod(other for other in sizes if other > 0)
+            sizes[axis] = max(1, largest.elements // others)
+        if size < -1:
+            symbols[size] = sizes[axis]
+    return tuple(sizes)

@@ -1,0 +1,51 @@
+"""What must run before what."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+from lowtide.graph.ir import Graph
+
+
+def predecessors(graph: Graph) -> list[list[int]]:
+    """For each operation, those that it follows through data, `after` or a shared resource."""
+    last_write: dict[int, int] = {}
+    readers: dict[int, list[int]] = defaultdict(list)
+    result = []
+    for index, op in enumerate(graph.ops):
+        before = [graph.producer[value] for value in op.inputs]
+        before += op.after
+        before += [last_write.get(resource, -1) for resource in (*op.reads, *op.writes)]
+        for resource in op.writes:
+            before += readers.pop(resource, ())
+            last_write[resource] = index
+        for resource in op.reads:
+            readers[resource].append(index)
+        result.append([other for other in dict.fromkeys(before) if other >= 0])
+    return result
+
+
+def successors(before: list[list[int]]) -> list[list[int]]:
+    """The inverse of a predecessor table."""
+    after: list[list[int]] = [[] for _ in before]
+    for index, others in enumerate(before):
+        for other in others:
+            after[other].append(index)
+    return after
+
+
+def depth_first(
+    goals: Iterable[int], needs: Callable[[int], Iterable[int]], seen: set[int]
+) -> Iterator[int]:
+    """Each goal, preceded by all that it needs. Skips `seen`, which the caller may add to."""
+    for goal in goals:
+        stack = [(goal, iter(needs(goal)))]
+        while stack:
+            node, pending = stack[-1]
+            need = next((other for other in pending if other not in seen), None)
+            if need is not None:
+                stack.append((need, iter(needs(need))))
+                continue
+            stack.pop()
+            if node not in seen:
+                seen.add(node)
+                yield node

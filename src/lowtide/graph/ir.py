@@ -1,0 +1,122 @@
+"""Values, operations and the graph that holds them. Both are referred to by index."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+# Tensors below this size are never worth planning for, unless together they matter.
+_SMALL_BYTES = 32 * 1024
+_SMALL_SHARE = 0.005
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """A tensor, or the storage of a variable."""
+
+    size: int
+    name: str = ""
+    base: int | None = None
+    """The value whose memory this one shares, as a reshape shares its input's."""
+    device: str = ""
+    """Empty for the device that the budget is about."""
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """One operation. A pure one may run again on the same inputs; an effect runs once."""
+
+    name: str
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[int, ...] = ()
+    cost: float = 0.0
+    """Estimated seconds."""
+    scratch: int = 0
+    """Bytes held only while it runs."""
+    reuses: tuple[int, ...] = ()
+    """Inputs whose memory the largest output takes over, if nothing else needs it."""
+    effect: bool = False
+    reads: tuple[int, ...] = ()
+    """Resources (graph inputs) that this effect reads."""
+    writes: tuple[int, ...] = ()
+    """Resources that this effect changes."""
+    after: tuple[int, ...] = ()
+    """Operations that must have run first, although no value flows from them."""
+    heavy: bool = False
+    """A convolution or a matrix product."""
+    source: int = -1
+    """The backend's own index for this operation."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A whole step. `ops` is in an order that runs, as near to the program's as possible."""
+
+    values: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    inputs: tuple[int, ...]
+    """Values that exist throughout: arguments, variables and constants."""
+    outputs: tuple[int, ...]
+    pooled: bool = False
+    """Whether memory comes from a best-fit pool, which hands out more than is asked for."""
+    guesses: tuple[str, ...] = ()
+    """One phrase for each size that is known only at run time and was estimated."""
+
+    @cached_property
+    def producer(self) -> list[int]:
+        """For each value, the operation that makes it, or -1 for an input."""
+        producer = [-1] * len(self.values)
+        for index, op in enumerate(self.ops):
+            for value in op.outputs:
+                producer[value] = index
+        return producer
+
+    @cached_property
+    def root(self) -> list[int]:
+        """For each value, the value that owns its memory."""
+        root = list(range(len(self.values)))
+        for op in self.ops:
+            for value in op.outputs:
+                base = self.values[value].base
+                if base is not None:
+                    root[value] = root[base]
+        return root
+
+    @cached_property
+    def footprint(self) -> list[int]:
+        """For each value, the bytes that it adds to the budgeted device."""
+        return [0 if v.base is not None or v.device else v.size for v in self.values]
+
+    @cached_property
+    def resident(self) -> int:
+        """Bytes held before the step starts."""
+        return sum(self.footprint[value] for value in self.inputs)
+
+    @cached_property
+    def cost(self) -> float:
+        """Estimated seconds for running every operation once."""
+        return sum(op.cost for op in self.ops)
+
+    @cached_property
+    def large(self) -> list[bool]:
+        """For each value, whether its memory is worth planning for."""
+        sizes = sorted(self.footprint[value] for op in self.ops for value in op.outputs)
+        spare, threshold = sum(sizes) * _SMALL_SHARE, _SMALL_BYTES
+        for size in sizes:
+            spare -= size
+            if spare < 0:
+                threshold = min(size, threshold)
+                break
+        return [self.footprint[root] >= threshold for root in self.root]
+
+    def largest_output(self, op: Op) -> int:
+        return max(op.outputs, key=self.footprint.__getitem__)
+
+    def is_view(self, op: Op) -> bool:
+        """Whether `op` only gives new names to existing memory."""
+        return bool(op.outputs) and all(self.values[v].base is not None for v in op.outputs)
+
+    def is_paced(self, op: Op) -> bool:
+        """Whether the moment at which `op` runs matters for memory."""
+        return not self.is_view(op) and (
+            op.scratch >= _SMALL_BYTES
+            or any(self.large[v] for v in (*op.inputs, *op.outputs, *op.writes))
+        )

@@ -1,0 +1,69 @@
+"""`lowtide.explain` and `lowtide.verify`, for models and for functions."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from lowtide.backends.protocol import Backend, Call
+from lowtide.budget import BudgetLike, parse_budget
+from lowtide.models.limit import example_step
+from lowtide.models.training import is_model
+from lowtide.reports.report import Report
+from lowtide.transforms.comparison import Verification, compare
+from lowtide.transforms.decision import Decision, decide
+from lowtide.transforms.function import PlannedFunction, function
+
+_OWN: Any = object()
+
+
+def explain(target: Any, /, *example: Any, budget: BudgetLike = _OWN, **keywords: Any) -> Report:
+    """What a step of `target` would take, plain and planned. Runs no step and changes no state.
+
+    `example` is `x, y[, sample_weight]` for a compiled model, and the call's arguments for a
+    function. `budget` replaces the target's own, which is "auto" if it has none.
+    """
+    with _decided(target, example, keywords, budget, repeatable=False) as (_, decision, _):
+        return decision.report()
+
+
+def verify(
+    target: Any, /, *example: Any, budget: BudgetLike = _OWN, **keywords: Any
+) -> Verification:
+    """Run one plain and one planned step, and raise MismatchError if they differ.
+
+    Arguments are as for `explain`. The plain step must fit, so use a small example: where it
+    needs no plan, the smallest plan is checked instead. All variables are restored.
+    """
+    with _decided(target, example, keywords, budget, repeatable=True) as (backend, decision, call):
+        if decision.plan is None:
+            decision = replace(decision, plan=decision.planner.smallest(), limit=None)
+        return compare(backend, decision, call)
+
+
+@contextmanager
+def _decided(
+    target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], budget: BudgetLike, repeatable: bool
+) -> Iterator[tuple[Backend, Decision, Call]]:
+    override = None if budget is _OWN else parse_budget(budget)
+    with _as_function(target, args, kwargs) as (planned, args, kwargs):
+        backend = planned.backend(args, kwargs)
+        call = backend.bind(args, kwargs)
+        options = replace(planned.options, budget=override or planned.options.budget)
+        yield backend, decide(backend, backend.trace(planned.fn, call, repeatable), options), call
+
+
+@contextmanager
+def _as_function(
+    target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[tuple[PlannedFunction, tuple[Any, ...], dict[str, Any]]]:
+    if is_model(target):
+        with example_step(target, *args, **kwargs) as (step, data):
+            yield step, (data,), {}
+    elif inspect.ismethod(target) and isinstance(target.__func__, PlannedFunction):
+        yield target.__func__, (target.__self__, *args), kwargs
+    elif callable(target):
+        yield (target if isinstance(target, PlannedFunction) else function(target)), args, kwargs
+    else:
+        raise TypeError(f"Expected a Keras model or a function, not {type(target).__name__}.")

@@ -1,0 +1,1 @@
+"""What knows Keras and tf_keras."""

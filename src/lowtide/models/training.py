@@ -1,0 +1,125 @@
+"""A model's training step and the loop around it, in Keras 3 and in tf_keras."""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from lowtide.errors import UnsupportedError
+
+
+def library(model: Any) -> ModuleType | None:
+    """The Keras package whose model this is."""
+    modules = (sys.modules.get(name) for name in ("keras", "tf_keras"))
+    return next((module for module in modules if module and isinstance(model, module.Model)), None)
+
+
+def is_model(target: Any) -> bool:
+    return library(target) is not None
+
+
+def is_legacy(model: Any) -> bool:
+    """Whether it is a Keras 2 model."""
+    return hasattr(model, "_train_counter")
+
+
+def check_supported(model: Any) -> None:
+    keras = library(model)
+    if keras is None:
+        hint = " For a function, use lowtide.function." if callable(model) else ""
+        raise TypeError(f"Expected a Keras model, not {type(model).__name__}.{hint}")
+    if keras.backend.backend() != "tensorflow":
+        raise UnsupportedError(
+            f"Keras runs on {keras.backend.backend()} here, and lowtide can limit models only on "
+            "TensorFlow. Set KERAS_BACKEND=tensorflow before importing Keras. A JAX training "
+            "step can be wrapped in lowtide.function."
+        )
+    import tensorflow as tf
+
+    with tf.init_scope():
+        if not tf.executing_eagerly():
+            raise UnsupportedError(
+                "lowtide cannot limit a model while eager execution is disabled. "
+                "Remove the call to tf.compat.v1.disable_eager_execution()."
+            )
+    strategy = type(model.distribute_strategy).__name__
+    if "Default" not in strategy:
+        raise UnsupportedError(
+            f"lowtide cannot yet plan a step under {strategy}. Build and compile the model "
+            "outside the strategy's scope to train it on one device."
+        )
+
+
+def single_step(model: Any) -> Callable[[Any], Any]:
+    """What Keras itself would trace for one batch."""
+    import tensorflow as tf
+
+    def step(data: Any) -> Any:
+        return model.distribute_strategy.run(model.train_step, args=(data,))
+
+    def counted_step(data: Any) -> Any:
+        logs = step(data)
+        model._train_counter.assign_add(1)
+        return logs
+
+    # Keras 2 converts Python control flow with AutoGraph, and Keras 3 does not.
+    return counted_step if is_legacy(model) else tf.autograph.experimental.do_not_convert(step)
+
+
+def train_function(model: Any, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The function that `fit` calls. Batches are pulled in Python, where their shapes show."""
+    import tensorflow as tf
+
+    def absent(leaf: Any) -> Any:
+        return None if isinstance(leaf, tf.experimental.Optional) else leaf
+
+    def run(iterator: Iterator[Any]) -> Any:
+        legacy = is_legacy(model)
+        count = int(model._steps_per_execution if legacy else model.steps_per_execution)
+        logs = []
+        for data in itertools.islice(iterator, count):
+            logs[:] = [step(data if legacy else tf.nest.map_structure(absent, data))]
+            del data  # or it would still be held while the next batch is made
+        if not logs:
+            raise StopIteration
+        return logs[0]
+
+    return run
+
+
+def example_batch(model: Any, x: Any, y: Any, sample_weight: Any) -> Any:
+    """One batch, in the form in which `fit` would hand it to `train_step`."""
+    import tensorflow as tf
+
+    keras: Any = library(model)
+    if isinstance(x, tf.data.Dataset | Iterator):
+        raise TypeError("The example is one batch, not a dataset. Pass *next(iter(dataset)).")
+
+    def convert(leaf: Any) -> Any:
+        if leaf is None or tf.is_tensor(leaf):
+            return leaf
+        array = np.asarray(leaf)
+        return (
+            array.astype(keras.backend.floatx(), copy=False) if array.dtype.kind == "f" else array
+        )
+
+    data = keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
+    return tf.nest.map_structure(convert, data)
+
+
+@contextmanager
+def spare_optimizer(model: Any) -> Iterator[None]:
+    """Tracing builds the optimizer, which ties it to today's trainable weights. Use a copy."""
+    optimizer = model.optimizer
+    if optimizer is None or getattr(optimizer, "built", getattr(optimizer, "_built", False)):
+        yield
+        return
+    vars(model)["optimizer"] = type(optimizer).from_config(optimizer.get_config())
+    try:
+        yield
+    finally:
+        vars(model)["optimizer"] = optimizer

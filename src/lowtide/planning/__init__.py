@@ -1,0 +1,1 @@
+"""Graph + budget -> Schedule. Knows no framework."""

@@ -1,0 +1,121 @@
+"""Orders in which every operation runs once."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+
+from lowtide.graph import Graph
+from lowtide.graph.dependencies import depth_first, predecessors, successors
+from lowtide.planning.schedule import with_frees
+from lowtide.planning.simulator import simulate
+
+
+def dataflow_order(graph: Graph) -> list[int]:
+    """Each operation as soon as its inputs exist, which is how an unplanned graph runs."""
+    before = predecessors(graph)
+    after = successors(before)
+    waiting = [len(others) for others in before]
+    ready = deque(index for index, count in enumerate(waiting) if not count)
+    order = []
+    while ready:
+        order.append(ready.popleft())
+        for index in after[order[-1]]:
+            waiting[index] -= 1
+            if not waiting[index]:
+                # Executors run tiny kernels at once and queue the others.
+                (ready.append if graph.is_paced(graph.ops[index]) else ready.appendleft)(index)
+    return order
+
+
+def frugal_order(graph: Graph) -> list[int]:
+    """An order that allocates late and frees early.
+
+    Two are tried. Following the program suits steps made of several passes. Finishing the
+    shallowest results first applies each weight's update as soon as its gradient exists.
+    """
+    before = _with_readers_before_writers(graph)
+    after = successors(before)
+    depth = [0] * len(before)
+    for index, others in enumerate(before):
+        depth[index] = graph.is_paced(graph.ops[index]) + max((depth[o] for o in others), default=0)
+    for others in before:
+        others.sort(key=lambda other: -depth[other])
+    ends = [index for index, others in enumerate(after) if not others]
+    milestones = [i for i, op in enumerate(graph.ops) if op.heavy or op.effect or not after[i]]
+    orders = [
+        _pull(graph, before, after, goals)
+        for goals in (sorted(ends, key=depth.__getitem__), milestones)
+    ]
+    return min(orders, key=lambda order: _burden(graph, order))
+
+
+def _burden(graph: Graph, order: list[int]) -> int:
+    profile = simulate(graph, with_frees(graph, order)).profile
+    paced = (graph.is_paced(graph.ops[index]) for index in order)
+    return sum((held - graph.resident) ** 2 for held, p in zip(profile, paced, strict=True) if p)
+
+
+def _with_readers_before_writers(graph: Graph) -> list[list[int]]:
+    """Updating a variable whose old value is still needed would copy it."""
+    before = predecessors(graph)
+    users: dict[int, list[int]] = defaultdict(list)
+    for index, op in enumerate(graph.ops):
+        for resource in op.writes:
+            before[index] = list(dict.fromkeys([*before[index], *users.pop(resource, ())]))
+        for value in op.inputs:
+            if graph.large[value] and graph.root[value] != value:
+                users[graph.root[value]].append(index)
+    return before
+
+
+def _pull(
+    graph: Graph, before: list[list[int]], after: list[list[int]], goals: Iterable[int]
+) -> list[int]:
+    """Run what each goal needs, and in between whatever is ready and lowers memory."""
+    held = [
+        list(
+            {
+                graph.root[v]: 0
+                for v in op.inputs
+                if graph.large[v] and graph.producer[graph.root[v]] >= 0
+            }
+        )
+        for op in graph.ops
+    ]
+    users: dict[int, set[int]] = defaultdict(set)
+    for index, roots in enumerate(held):
+        for root in roots:
+            users[root].add(index)
+    for value in graph.outputs:
+        users[graph.root[value]].add(-1)
+    waiting = [len(others) for others in before]
+    order: list[int] = []
+    seen: set[int] = set()
+
+    def pays_now(index: int) -> bool:
+        made = sum(graph.footprint[v] for v in graph.ops[index].outputs if graph.large[v])
+        return not made or made < sum(graph.footprint[r] for r in held[index] if len(users[r]) == 1)
+
+    def run(index: int) -> list[int]:
+        """Append `index` and return the operations that it may have made worthwhile."""
+        seen.add(index)
+        order.append(index)
+        affected = list(after[index])
+        for other in affected:
+            waiting[other] -= 1
+        for root in held[index]:
+            users[root].remove(index)
+            if len(users[root]) == 1:
+                affected += users[root] - {-1}
+        return affected
+
+    def run_worthwhile(candidates: Iterable[int]) -> None:
+        pending = deque(candidates)
+        while pending:
+            index = pending.popleft()
+            if index not in seen and not waiting[index] and pays_now(index):
+                pending += run(index)
+
+    run_worthwhile(range(len(before)))
+    for index in depth_first(goals, before.__getitem__, seen):
+        run_worthwhile(run(index))
+    return order

@@ -1,0 +1,137 @@
+"""Checks that a schedule is legal, and follows its memory step by step."""
+
+from dataclasses import dataclass
+
+from lowtide.graph import Graph, Op
+from lowtide.graph.dependencies import predecessors
+from lowtide.planning.schedule import Schedule
+
+
+class IllegalScheduleError(Exception):
+    """The schedule would not compute what the graph computes."""
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """What running a schedule would take. Byte counts include the graph's inputs."""
+
+    peak: int
+    cost: float
+    profile: list[int]
+    """The most memory held during each run step."""
+    peak_step: int
+    """The position in the schedule at which `peak` is reached, or -1 if nothing runs."""
+    allocations: list[tuple[int, int]]
+    """(block, bytes) as the allocator sees them; negative bytes give the block back."""
+
+
+def simulate(graph: Graph, schedule: Schedule) -> Simulation:
+    """Follow `schedule`. Raises IllegalScheduleError at the first rule that it breaks."""
+    before = predecessors(graph)
+    memory = _Memory(graph)
+    inputs = set(graph.inputs)
+    done = [False] * len(graph.ops)
+    profile: list[int] = []
+    cost, peak, peak_step = 0.0, graph.resident, -1
+    for position, (action, target) in enumerate(schedule):
+        if action == "free":
+            if target in inputs or target not in memory.block:
+                raise IllegalScheduleError(f"value {target} cannot be freed at step {position}")
+            memory.release(target)
+            continue
+        op = graph.ops[target]
+        if done[target] and op.effect:
+            raise IllegalScheduleError(f"the effect {op.name} runs twice")
+        if not all(done[other] for other in before[target]):
+            raise IllegalScheduleError(f"{op.name} runs before something that it must follow")
+        if not all(value in memory.block for value in op.inputs):
+            raise IllegalScheduleError(f"{op.name} needs a value that was freed")
+        if any(value in memory.block for value in op.outputs):
+            raise IllegalScheduleError(f"{op.name} makes a value that is still held")
+        done[target] = True
+        cost += op.cost
+        profile.append(memory.run(op, _freed_next(schedule, position) if op.reuses else []))
+        if profile[-1] > peak or peak_step < 0:
+            peak, peak_step = profile[-1], position
+    if not all(ran for ran, op in zip(done, graph.ops, strict=True) if op.effect):
+        raise IllegalScheduleError("an effect never runs")
+    if not all(value in memory.block for value in graph.outputs):
+        raise IllegalScheduleError("an output is missing at the end")
+    return Simulation(peak, cost, profile, peak_step, memory.allocations)
+
+
+def _freed_next(schedule: Schedule, position: int) -> list[int]:
+    freed = []
+    while (position := position + 1) < len(schedule) and schedule[position].action == "free":
+        freed.append(schedule[position].target)
+    return freed
+
+
+class _Memory:
+    """Reference-counted blocks, and the block that each live value sits in."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.used = 0
+        self.sizes: list[int] = []
+        self.holders: list[int] = []
+        self.block: dict[int, int] = {}
+        self.allocations: list[tuple[int, int]] = []
+        for value in graph.inputs:
+            self._hold(value, self._allocate(graph.footprint[value]))
+
+    def run(self, op: Op, freed_next: list[int]) -> int:
+        """Account for one operation and return the most memory held meanwhile."""
+        for resource in op.writes:
+            # Someone still holds the old value, so the variable moves to a copy.
+            if self.holders[self.block[resource]] > 1:
+                self.release(resource)
+                self._hold(resource, self._allocate(self.graph.footprint[resource]))
+        for value in op.outputs:
+            base = self.graph.values[value].base
+            block = self.block[base] if base is not None else None
+            if block is None and op.reuses and value == self.graph.largest_output(op):
+                block = self._reusable(op, self.graph.footprint[value], freed_next)
+            if block is None:
+                block = self._allocate(self.graph.footprint[value])
+            self._hold(value, block)
+        most = self.used + op.scratch
+        if op.scratch:
+            self._deallocate(self._allocate(op.scratch))
+        return most
+
+    def release(self, value: int) -> None:
+        block = self.block.pop(value)
+        self.holders[block] -= 1
+        if not self.holders[block]:
+            self._deallocate(block)
+
+    def _reusable(self, op: Op, size: int, freed_next: list[int]) -> int | None:
+        for value in op.reuses:
+            block = self.block[value]
+            if (
+                self.holders[block] == 1
+                and value in freed_next
+                and op.inputs.count(value) == 1
+                and self.sizes[block] == size
+            ):
+                return block
+        return None
+
+    def _hold(self, value: int, block: int) -> None:
+        self.block[value] = block
+        self.holders[block] += 1
+
+    def _allocate(self, size: int) -> int:
+        block = len(self.sizes)
+        self.sizes.append(size)
+        self.holders.append(0)
+        self.used += size
+        if size:
+            self.allocations.append((block, size))
+        return block
+
+    def _deallocate(self, block: int) -> None:
+        self.used -= self.sizes[block]
+        if self.sizes[block]:
+            self.allocations.append((block, -self.sizes[block]))

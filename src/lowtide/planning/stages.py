@@ -1,0 +1,155 @@
+"""The part of a graph that the search works on: large tensors and the operations on them.
+
+Each such operation is one *stage*, numbered in a fixed order. A plan says which earlier
+operations run again at the start of which stage, as in Checkmate (Jain et al., 2020).
+Small tensors are always kept, and views are made again when their memory is.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from lowtide.graph import Graph, Op
+from lowtide.graph.dependencies import depth_first
+
+Recompute = bool | Literal["cheap"]
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """One operation, in terms of buffers: the large values that own their memory."""
+
+    op: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    reuses: tuple[int, ...]
+    made: int
+    """Bytes of `outputs`."""
+    scratch: int
+    cost: float
+    deadline: int
+    """The last stage at which it may run again; its own if it must not."""
+    movable: bool
+    """Whether its first run can go when later runs serve all its users."""
+
+
+@dataclass(frozen=True)
+class Stages:
+    graph: Graph
+    order: list[int]
+    stages: list[Stage]
+    maker: dict[int, int]
+    """The stage that makes each buffer."""
+    results: tuple[int, ...]
+    """Buffers that outlive the step."""
+
+
+def make_stages(graph: Graph, order: list[int], recompute: Recompute) -> Stages:
+    """Reduce `graph`, run in `order`, to its stages."""
+    paced = [index for index in order if graph.is_paced(graph.ops[index])]
+    stage_of = {index: stage for stage, index in enumerate(paced)}
+    maker = {
+        value: stage
+        for stage, index in enumerate(paced)
+        for value in graph.ops[index].outputs
+        if graph.large[value] and graph.root[value] == value
+    }
+
+    def buffers(values: Iterable[int]) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(graph.root[v] for v in values if graph.root[v] in maker))
+
+    pinned, awaited = _constraints(graph)
+    writes: dict[int, list[int]] = defaultdict(list)
+    for stage, index in enumerate(paced):
+        for resource in graph.ops[index].writes:
+            writes[resource].append(stage)
+
+    def deadline(op: Op, stage: int) -> int:
+        allowed = recompute is True or (recompute == "cheap" and not op.heavy)
+        if op.effect or not allowed or pinned.intersection(op.outputs):
+            return stage
+        # After a variable's update, its old value would cost a copy of the variable.
+        updates = (w for v in op.inputs for w in writes.get(graph.root[v], ()) if w > stage)
+        return min(updates, default=len(paced) - 1)
+
+    stages = []
+    for index, stage in stage_of.items():
+        op = graph.ops[index]
+        outputs = tuple(value for value in op.outputs if value in maker)
+        roots = [graph.root[value] for value in op.inputs]
+        reuses = tuple(
+            buffer
+            for buffer in buffers(op.reuses)
+            if graph.footprint[buffer] == graph.footprint[graph.largest_output(op)]
+            and roots.count(buffer) == 1
+        )
+        stages.append(
+            Stage(
+                op=index,
+                inputs=buffers(op.inputs),
+                outputs=outputs,
+                reuses=reuses,
+                made=sum(graph.footprint[value] for value in outputs),
+                scratch=op.scratch,
+                cost=op.cost,
+                deadline=deadline(op, stage),
+                movable=not op.effect and index not in awaited and outputs == op.outputs,
+            )
+        )
+    return Stages(graph, order, stages, maker, buffers(graph.outputs))
+
+
+def _constraints(graph: Graph) -> tuple[set[int], set[int]]:
+    """Buffers that must be made only once, and operations that must run in their place."""
+    pinned: set[int] = set()
+    awaited = {other for op in graph.ops for other in op.after}
+    for index, op in enumerate(graph.ops):
+        views = [graph.root[v] for v in op.outputs if graph.root[v] != v]
+        large_inputs = {graph.root[v] for v in op.inputs if graph.large[v]}
+        if views and (op.effect or len(op.outputs) > 1 or len(large_inputs) > 1):
+            pinned.update(op.outputs, views, large_inputs)
+        elif views and index in awaited:
+            awaited.add(graph.producer[views[0]])
+    for value in graph.outputs:
+        if graph.root[value] != value:
+            pinned.add(graph.root[value])
+    awaited.update(graph.producer[value] for value in pinned)
+    return pinned, awaited
+
+
+def expand(problem: Stages, runs: list[list[int]]) -> list[int]:
+    """The order of all operations, given the stages that `runs[s]` runs during stage s."""
+    graph = problem.graph
+    stage_of = {stage.op: s for s, stage in enumerate(problem.stages)}
+    order: list[int] = []
+    current: set[int] = set()
+    views_of: dict[int, list[int]] = defaultdict(list)
+    for index, op in enumerate(graph.ops):
+        if graph.is_view(op) and len(op.outputs) == 1 and not op.effect:
+            views_of[graph.root[op.outputs[0]]].append(index)
+    lazy = {index for root, views in views_of.items() if root in problem.maker for index in views}
+
+    def stale_views(index: int) -> list[int]:
+        op = graph.ops[index]
+        makers = [graph.producer[value] for value in op.inputs]
+        awaited = [other for other in op.after if other not in ran]
+        return [other for other in (*makers, *awaited) if other in lazy]
+
+    def run(index: int) -> None:
+        current.discard(index)
+        for step in depth_first([index], stale_views, current):
+            order.append(step)
+            ran.add(step)
+        for value in graph.ops[index].outputs:
+            current.difference_update(views_of.get(value, ()))
+
+    ran: set[int] = set()
+    returned = {graph.producer[value] for value in graph.outputs}
+    for index in problem.order:
+        if index in stage_of:
+            for stage in runs[stage_of[index]]:
+                run(problem.stages[stage].op)
+        elif index not in lazy or index in returned:
+            run(index)
+    return order

@@ -1,0 +1,151 @@
+"""A plan under construction, with its memory kept up to date as runs are added and removed.
+
+A run is a key, `stage * n + op`: the operation of stage `op` runs during `stage`. Each use
+reads the latest run of its producer, and a buffer is freed after its last such use. So any
+set of runs is a legal plan as long as each use has an earlier producer.
+"""
+
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lowtide.planning.stages import Stages
+
+Edit = tuple[list[int], list[int]]
+"""Keys added and keys removed."""
+
+
+class Timeline:
+    def __init__(self, problem: Stages, keys: Iterable[int] | None = None) -> None:
+        self.problem = problem
+        self.stages = problem.stages
+        self.size = problem.graph.footprint
+        self.n = n = len(self.stages)
+        self.cost = 0.0
+        self.during: list[list[int]] = [[] for _ in range(n)]
+        """For each stage, the operations that run in it."""
+        self.runs: list[list[int]] = [[] for _ in range(n)]
+        """For each operation, its keys."""
+        self.uses: dict[int, list[int]] = {buffer: [] for buffer in problem.maker}
+        self.deaths: dict[int, list[int]] = {buffer: [] for buffer in problem.maker}
+        """For each buffer, the key after which each of its runs is freed."""
+        self._freed: dict[int, int] = defaultdict(int)
+        self._net = np.zeros(n + 1, np.int64)
+        self._rise = np.zeros(n, np.int64)
+        self._summit = [0] * n
+        self._stale_buffers: set[int] = set()
+        self._stale_stages: set[int] = set()
+        for buffer in problem.results:
+            self.uses[buffer].append(n * n)
+        self.restore((list(range(0, n * n, n + 1) if keys is None else keys), []), undo=False)
+
+    def keys(self) -> list[int]:
+        return [key for keys in self.runs for key in keys]
+
+    def profile(self) -> NDArray[np.int64]:
+        """The most bytes in buffers during each stage."""
+        for buffer in self._stale_buffers:
+            self._update_buffer(buffer)
+        self._stale_buffers.clear()
+        for stage in self._stale_stages:
+            if stage < self.n:
+                self._update_stage(stage)
+        self._stale_stages.clear()
+        return np.cumsum(self._net[:-1]) + self._rise
+
+    def summit(self, stage: int) -> int:
+        """The key at which `stage` holds most."""
+        return self._summit[stage]
+
+    def edit(self, add: list[int], remove: list[int]) -> Edit:
+        """Add and remove runs, then drop every run that is left without a user."""
+        add, remove = list(add), list(remove)
+        self.restore((add, remove), undo=False)
+        suspects = [key % self.n for key in add]
+        for key in remove:
+            suspects += self._suppliers(key)
+        while suspects:
+            op = suspects.pop()
+            for key in [key for key in self.runs[op] if self._is_idle(key)]:
+                self._remove(key)
+                if key in add:
+                    add.remove(key)
+                else:
+                    remove.append(key)
+                suspects += self._suppliers(key)
+        return add, remove
+
+    def restore(self, edit: Edit, undo: bool = True) -> None:
+        """Take back an edit, or with `undo=False` apply it exactly."""
+        add, remove = edit[::-1] if undo else edit
+        for key in add:
+            self._add(key)
+        for key in remove:
+            self._remove(key)
+
+    def _suppliers(self, key: int) -> list[int]:
+        return [self.problem.maker[buffer] for buffer in self.stages[key % self.n].inputs]
+
+    def _is_idle(self, key: int) -> bool:
+        stage, op = divmod(key, self.n)
+        if stage == op and not self.stages[op].movable:
+            return False
+        runs = self.runs[op]
+        later = bisect_right(runs, key)
+        end = runs[later] if later < len(runs) else self.n * self.n + 1
+        return all(
+            bisect_left(self.uses[buffer], key) == bisect_left(self.uses[buffer], end)
+            for buffer in self.stages[op].outputs
+        )
+
+    def _add(self, key: int) -> None:
+        stage, op = divmod(key, self.n)
+        insort(self.during[stage], op)
+        insort(self.runs[op], key)
+        for buffer in self.stages[op].inputs:
+            insort(self.uses[buffer], key)
+        self._touch(stage, op, 1)
+
+    def _remove(self, key: int) -> None:
+        stage, op = divmod(key, self.n)
+        self.during[stage].remove(op)
+        self.runs[op].remove(key)
+        for buffer in self.stages[op].inputs:
+            self.uses[buffer].remove(key)
+        self._touch(stage, op, -1)
+
+    def _touch(self, stage: int, op: int, sign: int) -> None:
+        self.cost += sign * self.stages[op].cost
+        self._stale_stages.add(stage)
+        self._stale_buffers.update(self.stages[op].inputs, self.stages[op].outputs)
+
+    def _update_buffer(self, buffer: int) -> None:
+        runs, uses = self.runs[self.problem.maker[buffer]], self.uses[buffer]
+        deaths = []
+        for index, start in enumerate(runs, 1):
+            count = bisect_left(uses, runs[index]) if index < len(runs) else len(uses)
+            deaths.append(max(start, uses[count - 1]) if count else start)
+        old = self.deaths[buffer]
+        if deaths != old:
+            for keys, others, sign in ((old, deaths, -1), (deaths, old, 1)):
+                for key in set(keys).difference(others):
+                    self._freed[key] += sign * self.size[buffer]
+                    self._stale_stages.add(key // self.n)
+            self.deaths[buffer] = deaths
+
+    def _update_stage(self, stage: int) -> None:
+        held = rise = 0
+        summit = stage * self.n + stage
+        for op in self.during[stage]:
+            key, info = stage * self.n + op, self.stages[op]
+            freed = self._freed.get(key, 0)
+            most = held + info.made + info.scratch
+            if freed:
+                most -= next((self.size[b] for b in info.reuses if key in self.deaths[b]), 0)
+            if most >= rise:
+                rise, summit = most, key
+            held += info.made - freed
+        self._net[stage + 1], self._rise[stage], self._summit[stage] = held, rise, summit

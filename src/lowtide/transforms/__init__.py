@@ -1,0 +1,1 @@
+"""The public transforms, written once on the backend protocol."""

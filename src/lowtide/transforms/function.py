@@ -1,0 +1,180 @@
+"""`lowtide.function`: like tf.function or jax.jit, inside a budget."""
+
+import functools
+import inspect
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any, overload
+
+from lowtide import backends
+from lowtide.backends.protocol import Backend, Call
+from lowtide.budget import BudgetLike, format_bytes
+from lowtide.notices import Warner, say
+from lowtide.planning.stages import Recompute
+from lowtide.transforms.decision import Decision, decide
+from lowtide.transforms.options import Options, check_options
+from lowtide.transforms.plans import CAPACITY, Entry, Plans
+
+_GUESSES_NAMED = 3
+
+
+class PlannedFunction:
+    """Traces and plans `fn` for each new kind and shape of call, and runs the plan."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        options: Options,
+        backend: Backend | None = None,
+        wants_xla: bool = False,
+    ) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self.fn, self.options, self.plans = fn, options, Plans()
+        self._backend, self._wants_xla = backend, wants_xla
+        self._native: Callable[..., Any] | None = None
+        self._warn = Warner()
+        self._lock = threading.RLock()
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        backend = self.backend(args, kwargs)
+        call = backend.bind(args, kwargs)
+        with self._lock:
+            entry = self.plans.get(call)
+            if entry is None and not self.plans.has_ample_room(call):
+                entry = self._add_plan(backend, call)
+        if entry is None:
+            self._native = self._native or backend.native(self.fn)
+            return self._native(*args, **kwargs)
+        if entry.guessed and not call.symbolic:
+            return self._run_watched(backend, entry, call)
+        return entry.program(call.tensors)
+
+    def backend(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Backend:
+        if self._backend is None:
+            self._backend = backends.choose((args, kwargs), _names_used_by(self.fn))
+        return self._backend
+
+    def _add_plan(self, backend: Backend, call: Call) -> Entry:
+        related = self.plans.related(call).values()
+        granted = max((entry.limit for entry in related), default=0)
+        decision = decide(backend, backend.trace(self.fn, call), self.options, granted)
+        graph = decision.trace.graph
+        self._announce(backend, decision, max((entry.plain_peak for entry in related), default=0))
+        entry = Entry(
+            program=decision.program(stream=self.plans.made),
+            limit=decision.limit or sys.maxsize,
+            resident=graph.resident,
+            plain_peak=decision.plain_peak,
+            guessed=bool(graph.guesses) and decision.limit is not None,
+        )
+        self.plans.add(call, entry)
+        if self.plans.evicted:
+            self._warn(
+                "evicted",
+                f"more than {CAPACITY} different shapes or Python values were met, and each "
+                "new one is traced and planned. Pad inputs to a few lengths, and pass numbers "
+                "that change as tensors.",
+            )
+        return entry
+
+    def _announce(self, backend: Backend, decision: Decision, largest_so_far: int) -> None:
+        if self._wants_xla and not backend.compiles():
+            self._warn("xla", "XLA would undo the plan, so this step runs without jit_compile.")
+        guesses = decision.trace.graph.guesses
+        if guesses and decision.limit is not None:
+            more = len(guesses) - _GUESSES_NAMED
+            self._warn(
+                "guesses",
+                "the peak rests on estimates of what is known only at run time: "
+                + "; ".join(guesses[:_GUESSES_NAMED])
+                + (f"; and {more} more." if more > 0 else "."),
+            )
+        if decision.plain_peak <= largest_so_far:
+            return
+        if decision.plan:
+            say(decision.headline())
+        elif self.options.budget.kind == "min":
+            self._warn(
+                "nothing",
+                f"no plan needs less than the plain step's {format_bytes(decision.plain_peak)}: "
+                "its peak is weights, inputs and what single operations need. It runs as it is.",
+            )
+
+    def _run_watched(self, backend: Backend, entry: Entry, call: Call) -> Any:
+        """Run, and speak up if a guessed size turns out to break the budget."""
+        before = backend.usage()
+        result = entry.program(call.tensors)
+        after = backend.usage()
+        if before and after and after.peak > before.peak:
+            peak = after.peak - before.current + min(entry.resident, before.current)
+            if peak > entry.limit:
+                self._warn(
+                    "over",
+                    f"a step took {format_bytes(peak)}, over the budget of "
+                    f"{format_bytes(entry.limit)}, because a size known only at run time was "
+                    "larger than estimated. Lower the budget by the difference, or fix that "
+                    "size with ensure_shape or maximum_iterations.",
+                )
+        return result
+
+
+def _names_used_by(fn: Callable[..., Any]) -> list[Any]:
+    """The globals and closed-over objects of `fn`, which give away its framework."""
+    target = inspect.unwrap(getattr(fn, "func", fn))
+    if not (inspect.isfunction(target) or inspect.ismethod(target)):
+        return [fn]
+    used = inspect.getclosurevars(target)
+    return [fn, *used.nonlocals.values(), *used.globals.values()]
+
+
+@overload
+def function(
+    fn: Callable[..., Any],
+    budget: BudgetLike = ...,
+    *,
+    swap: str | None = ...,
+    recompute: Recompute = ...,
+    jit_compile: bool | None = ...,
+    backend: str | None = ...,
+) -> PlannedFunction: ...
+@overload
+def function(
+    fn: BudgetLike = ...,
+    budget: BudgetLike = ...,
+    *,
+    swap: str | None = ...,
+    recompute: Recompute = ...,
+    jit_compile: bool | None = ...,
+    backend: str | None = ...,
+) -> Callable[[Callable[..., Any]], PlannedFunction]: ...
+def function(
+    fn: Callable[..., Any] | BudgetLike = None,
+    budget: BudgetLike = "auto",
+    *,
+    swap: str | None = None,
+    recompute: Recompute = True,
+    jit_compile: bool | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Compile `fn` as tf.function or jax.jit would, so that it runs within `budget`.
+
+    `fn` is a whole step: forward pass, gradients and update. As a decorator, write
+    `@function`, `@function("2GB")` or `@function(budget="2GB")`. `backend` is "tensorflow"
+    or "jax", for when the arguments and the code do not show which.
+    """
+    if fn is not None and not callable(fn):
+        if budget != "auto":
+            raise TypeError(f"lowtide.function needs something to call, not {fn!r}.")
+        fn, budget = None, fn
+    options = check_options(budget, recompute, swap=swap)
+    chosen = None if backend is None else backends.load(backend)
+
+    def decorate(fn: Callable[..., Any]) -> PlannedFunction:
+        return PlannedFunction(fn, options, chosen, wants_xla=bool(jit_compile))
+
+    return decorate if fn is None else decorate(fn)

@@ -1,0 +1,65 @@
+"""`lowtide.measure`: the real peak memory and time of a block of code."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from lowtide import backends
+from lowtide.backends import host
+from lowtide.budget import format_bytes
+
+
+@dataclass
+class Measurement:
+    """Sizes are in bytes. `peak` and `seconds` are final once the block has ended."""
+
+    source: str
+    """Either "allocator", or "process" where only the operating system's figures exist."""
+    start: int
+    """In tensors when the block began."""
+    peak: int
+    seconds: float = 0.0
+
+    @property
+    def added(self) -> int:
+        """How far the peak rose above `start`."""
+        return self.peak - self.start
+
+    def __str__(self) -> str:
+        return (
+            f"peak {format_bytes(self.peak)} ({format_bytes(self.added)} above the start, "
+            f"by the {self.source}) in {self.seconds:.2f} s"
+        )
+
+
+# For each open block, what brings it up to date before an inner block resets the peak.
+_open: list[Callable[[], None]] = []
+
+
+@contextmanager
+def measure(backend: str | None = None) -> Iterator[Measurement]:
+    """Measure a `with` block. `backend` is "tensorflow" or "jax" if both are imported."""
+    framework = backends.choose() if backend is None else backends.load(backend)
+    framework.synchronize()
+    for update_outer in _open:
+        update_outer()
+    metered = framework.usage() is not None
+    (framework if metered else host).reset_peak()
+    baseline = (framework.usage() or host.usage()).current
+    start = baseline if metered else framework.live_bytes()
+    measurement = Measurement("allocator" if metered else "process", start, start)
+
+    def update() -> None:
+        peak = (framework.usage() or host.usage()).peak
+        measurement.peak = max(measurement.peak, start + peak - baseline)
+
+    _open.append(update)
+    began = time.perf_counter()
+    try:
+        yield measurement
+    finally:
+        _open.remove(update)
+        framework.synchronize()
+        measurement.seconds = time.perf_counter() - began
+        update()
