@@ -21,6 +21,7 @@ class Call:
     kind: Hashable
     """Equal for calls that differ at most in their tensors' sizes and contents."""
     shapes: tuple[tuple[int | None, ...], ...]
+    """None for a size that is not fixed."""
     tensors: Sequence[Tensor]
     rebuild: Callable[[Sequence[Tensor]], tuple[tuple[Any, ...], dict[str, Any]]]
     """Puts other tensors in the places of `tensors`, giving (args, kwargs)."""
@@ -87,8 +88,8 @@ class Backend(Protocol):
         With `repeatable`, programs of one stream draw the same numbers even if unseeded.
         """
 
-    def native(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """`fn` as the framework compiles it, for arguments of any shape."""
+    def any_size(self, fn: Callable[..., Any], call: Call, stream: int) -> Program:
+        """The plain step, for tensors of any size where `call.shapes` has None."""
 
     def leaves(self, result: Any) -> list[tuple[str, np.ndarray]]:
         """The arrays in a program's result, each with its path."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 # Tensors below this size are never worth planning for, unless together they matter.
 _SMALL_BYTES = 32 * 1024
@@ -18,6 +19,8 @@ class Value:
     """The value whose memory this one shares, as a reshape shares its input's."""
     device: str = ""
     """Empty for the device that the budget is about."""
+    source: int = -1
+    """The backend's own index for this value, or for one of the same type."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +45,12 @@ class Op:
     """Operations that must have run first, although no value flows from them."""
     heavy: bool = False
     """A convolution or a matrix product."""
+    role: Literal["", "sum", "concat"] = ""
+    """What it computes, where a rewrite may change its inputs."""
+    axis: int = 0
+    """Of a concatenation."""
+    settings: int = 0
+    """How many inputs at the end configure a concatenation and are no part of it."""
     source: int = -1
     """The backend's own index for this operation."""
 
@@ -59,6 +68,12 @@ class Graph:
     """Whether memory comes from a best-fit pool, which hands out more than is asked for."""
     guesses: tuple[str, ...] = ()
     """One phrase for each size that is known only at run time and was estimated."""
+    original: "Graph | None" = None
+    """The step before any rewrite, as the plain framework runs it."""
+
+    @property
+    def plain(self) -> "Graph":
+        return self.original or self
 
     @cached_property
     def producer(self) -> list[int]:

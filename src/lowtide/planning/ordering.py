@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from lowtide.graph import Graph
 from lowtide.graph.dependencies import depth_first, predecessors, successors
 from lowtide.planning.schedule import with_frees
-from lowtide.planning.simulator import simulate
+from lowtide.planning.simulator import Simulation, simulate
 
 
 def dataflow_order(graph: Graph) -> list[int]:
@@ -26,24 +26,31 @@ def dataflow_order(graph: Graph) -> list[int]:
     return order
 
 
+def simulate_plain(graph: Graph) -> Simulation:
+    return simulate(graph, with_frees(graph, dataflow_order(graph)))
+
+
 def frugal_order(graph: Graph) -> list[int]:
     """An order that allocates late and frees early.
 
-    Two are tried. Following the program suits steps made of several passes. Finishing the
-    shallowest results first applies each weight's update as soon as its gradient exists.
+    Two are tried. One takes products and sums in the program's order, which suits steps made
+    of several passes. The other finishes the shallowest results first. Both apply each weight's
+    update as soon as its gradient exists.
     """
     before = _with_readers_before_writers(graph)
     after = successors(before)
-    depth = [0] * len(before)
+    milestones = [op.heavy or op.role == "sum" for op in graph.ops]
+    depth, due = [0] * len(before), [-1] * len(before)
     for index, others in enumerate(before):
         depth[index] = graph.is_paced(graph.ops[index]) + max((depth[o] for o in others), default=0)
+        due[index] = index if milestones[index] else max((due[o] for o in others), default=-1)
     for others in before:
         others.sort(key=lambda other: -depth[other])
     ends = [index for index, others in enumerate(after) if not others]
-    milestones = [i for i, op in enumerate(graph.ops) if op.heavy or op.effect or not after[i]]
+    stops = [index for index, others in enumerate(after) if milestones[index] or not others]
     orders = [
-        _pull(graph, before, after, goals)
-        for goals in (sorted(ends, key=depth.__getitem__), milestones)
+        _pull(graph, before, after, sorted(goals, key=rank.__getitem__))
+        for goals, rank in ((stops, due), (ends, depth))
     ]
     return min(orders, key=lambda order: _burden(graph, order))
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from statistics import median
 
 from lowtide.graph import Graph
-from lowtide.planning.ordering import dataflow_order, frugal_order
+from lowtide.planning.ordering import frugal_order, simulate_plain
 from lowtide.planning.pool import pooled_peaks
 from lowtide.planning.schedule import Schedule, with_frees
 from lowtide.planning.search import descend, reclaim
@@ -40,7 +40,7 @@ class Planner:
     @cached_property
     def plain_peak(self) -> int:
         """The likely peak when the framework chooses the order."""
-        simulation = simulate(self.graph, with_frees(self.graph, dataflow_order(self.graph)))
+        simulation = simulate_plain(self.graph.plain)
         if not self.graph.pooled:
             return simulation.peak
         return int(median(pooled_peaks(simulation.allocations, simulation.peak)))

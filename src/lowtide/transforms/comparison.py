@@ -15,6 +15,7 @@ _EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bflo
 _ROUNDINGS = 4  # differences within this many roundings need no further look
 _NOISE_RUNS = 3
 _NOISE_FACTOR = 8
+_NOISE_CEILING = 0.1  # of the largest result; more is no rounding error
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def compare(backend: Backend, decision: Decision, call: Call) -> Verification:
             tensors = [_nudged(tensor, epsilon, random) for tensor in call.tensors]
             noisy = run(trace.plain(0), tensors, [_nudged(x, epsilon, random) for x in initial])
             noise = np.array([_distance(a, b) for a, b in zip(plain, noisy, strict=True)])
-            allowed = np.maximum(allowed, _NOISE_FACTOR * np.where(np.isfinite(noise), noise, 0))
+            allowed = np.fmax(allowed, np.fmin(_NOISE_FACTOR * noise, _NOISE_CEILING * sizes.max()))
     finally:
         for variable, value in zip(variables, initial, strict=True):
             variable.write(value)

@@ -30,7 +30,7 @@ class Decision:
 
     @property
     def extra_time(self) -> float:
-        cost = self.trace.graph.cost
+        cost = self.trace.graph.plain.cost
         return max(0.0, self.plan.simulation.cost / cost - 1) if self.plan and cost else 0.0
 
     @property

@@ -6,6 +6,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, overload
 
 from lowtide import backends
@@ -23,6 +24,8 @@ _GUESSES_NAMED = 3
 class PlannedFunction:
     """Traces and plans `fn` for each new kind and shape of call, and runs the plan."""
 
+    autograph_info__ = None  # keeps an enclosing tf.function from converting the planner
+
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -33,7 +36,6 @@ class PlannedFunction:
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.options, self.plans = fn, options, Plans()
         self._backend, self._wants_xla = backend, wants_xla
-        self._native: Callable[..., Any] | None = None
         self._warn = Warner()
         self._lock = threading.RLock()
 
@@ -44,12 +46,8 @@ class PlannedFunction:
         backend = self.backend(args, kwargs)
         call = backend.bind(args, kwargs)
         with self._lock:
-            entry = self.plans.get(call)
-            if entry is None and not self.plans.has_ample_room(call):
-                entry = self._add_plan(backend, call)
-        if entry is None:
-            self._native = self._native or backend.native(self.fn)
-            return self._native(*args, **kwargs)
+            entry = self.plans.get(call) or self._shared_entry(backend, call)
+            entry = entry or self._add_plan(backend, call)
         if entry.guessed and not call.symbolic:
             return self._run_watched(backend, entry, call)
         return entry.program(call.tensors)
@@ -58,6 +56,16 @@ class PlannedFunction:
         if self._backend is None:
             self._backend = backends.choose((args, kwargs), _names_used_by(self.fn))
         return self._backend
+
+    def _shared_entry(self, backend: Backend, call: Call) -> Entry | None:
+        """One plain program for all the shapes that have ample room."""
+        shapes = self.plans.shared_shapes(call)
+        if shapes is None:
+            return None
+        call = replace(call, shapes=shapes)
+        if self.plans.get(call) is None:
+            self.plans.add(call, Entry(backend.any_size(self.fn, call, self.plans.made)))
+        return self.plans.get(call)
 
     def _add_plan(self, backend: Backend, call: Call) -> Entry:
         related = self.plans.related(call).values()

@@ -19,10 +19,10 @@ _AMPLE = 2
 @dataclass(frozen=True)
 class Entry:
     program: Program
-    limit: int
-    resident: int
-    plain_peak: int
-    guessed: bool
+    limit: int = 0
+    resident: int = 0
+    plain_peak: int = 0
+    guessed: bool = False
     """Whether its peak rests on sizes that are known only at run time."""
 
 
@@ -60,16 +60,23 @@ class Plans:
         entries = list(self._entries.items())
         return {shapes: entry for (kind, shapes), (entry, _) in entries if kind == call.kind}
 
-    def has_ample_room(self, call: Call) -> bool:
-        """Whether, after many shapes, one of them shows that the plain step must fit."""
+    def shared_shapes(self, call: Call) -> tuple[tuple[int | None, ...], ...] | None:
+        """After many shapes, if one shows that `call` must fit: None for each size that varies."""
         related = self.related(call)
-        return len(related) >= _MANY_SHAPES and any(
-            # Attention grows with the square of a length.
-            entry.resident
-            + (entry.plain_peak - entry.resident) * _growth(shapes, call.shapes) ** 2 * _AMPLE
-            <= entry.limit
+        if len(related) < _MANY_SHAPES or not any(
+            _has_ample_room(entry, _growth(shapes, call.shapes))
             for shapes, entry in related.items()
+        ):
+            return None
+        return tuple(
+            tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
+            for shapes in zip(call.shapes, *related, strict=True)
         )
+
+
+def _has_ample_room(entry: Entry, growth: float) -> bool:
+    added = (entry.plain_peak - entry.resident) * growth**2  # as attention grows with a length
+    return entry.resident + added * _AMPLE < entry.limit
 
 
 def _growth(old: Any, new: Any) -> float:

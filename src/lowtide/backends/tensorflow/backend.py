@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lowtide.backends.protocol import Usage
+from lowtide.backends.protocol import Call, Program, Usage
 from lowtide.backends.tensorflow import devices
 from lowtide.backends.tensorflow.arguments import bind
 from lowtide.backends.tensorflow.capture import trace
@@ -19,9 +19,8 @@ def compiles() -> bool:
     return False
 
 
-def native(fn: Callable[..., Any]) -> Callable[..., Any]:
-    compiled: Callable[..., Any] = tf.function(fn, reduce_retracing=True)
-    return compiled
+def any_size(fn: Callable[..., Any], call: Call, stream: int) -> Program:
+    return trace(fn, call).plain(stream)
 
 
 def leaves(result: Any) -> list[tuple[str, np.ndarray]]:

@@ -1,7 +1,7 @@
 """Traces a function, and turns the trace into programs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,10 +14,12 @@ from lowtide.backends.tensorflow.emit import Emitter
 from lowtide.backends.tensorflow.functions import Assembler
 from lowtide.backends.tensorflow.lowering import Argument, Context, Lowered, lower
 from lowtide.backends.tensorflow.optimize import optimize
+from lowtide.backends.tensorflow.peephole import polish
 from lowtide.backends.tensorflow.shapes import Spec
 from lowtide.backends.tracing import trace_error
 from lowtide.errors import UnsupportedError
 from lowtide.graph import Graph
+from lowtide.graph.rewrites import simplify
 from lowtide.planning.schedule import Schedule, runs
 
 _NEEDS_A_VALUE = ("symbolic tf.Tensor", "symbolic `tf.Tensor`", "SymbolicTensor", "eager execution")
@@ -29,7 +31,10 @@ def trace(fn: Callable[..., Any], call: Call, repeatable: bool = False) -> "Trac
         return converted(*args, **kwargs)
 
     converted = private.with_autograph(fn)
-    specs = [tf.TensorSpec.from_tensor(tensor) for tensor in call.tensors]
+    specs = [
+        tf.TensorSpec(None if tensor.shape.rank is None else shape, tensor.dtype)
+        for tensor, shape in zip(call.tensors, call.shapes, strict=True)
+    ]
     try:
         concrete = tf.function(flat, autograph=False).get_concrete_function(*specs)
     except Exception as error:
@@ -121,7 +126,10 @@ class Trace:
         # Bodies as traced still carry their shapes, so sizes are read from those.
         context = Context(self.device, library | nodes.library_of(self._traced))
         arguments = [self._describe(tensor, context) for tensor in self.concrete.inputs]
-        return lower(body, arguments, inferred, context), library
+        original = lower(body, arguments, inferred, context).graph
+        lowered = lower(polish(body, inferred, keep), arguments, inferred, context)
+        graph = replace(simplify(lowered.graph), original=original, guesses=original.guesses)
+        return replace(lowered, graph=graph), library
 
     def _describe(self, tensor: tf.Tensor, context: Context) -> Argument:
         resource = tensor.dtype == tf.resource

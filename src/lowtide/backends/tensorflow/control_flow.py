@@ -1,7 +1,7 @@
 """Memory and time of a cond, a while_loop or a call, each planned as one operation."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
@@ -11,15 +11,12 @@ from lowtide.backends.tensorflow.nodes import Body, Node, Port
 from lowtide.backends.tensorflow.shapes import VARIANT
 
 ASSUMED_TRIPS = 32
-# Iterations overlap, so a little more than one body's temporaries is alive at a time.
-_OVERLAP = 2
 
 
 @dataclass(frozen=True)
 class Outcome:
     """One run of a function."""
 
-    body: Body
     cost: float
     peak: int
     """Bytes above its arguments."""
@@ -27,6 +24,8 @@ class Outcome:
     """New bytes in each result."""
     forwarded: list[int | None]
     """For each result, the argument that it merely passes on."""
+    stored_twice: list[bool]
+    """In a loop: each argument that never changes, or that the last trip stored as its result."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,9 @@ class Summary:
 Runner = Callable[[str, Sequence[Any]], Outcome]
 
 
-def summarize(node: Node, arguments: Sequence[Any], run: Runner, context: Any) -> Summary | None:
+def summarize(
+    node: Node, arguments: Sequence[Any], wanted: list[bool], run: Runner, context: Any
+) -> Summary | None:
     """None for an operation that only holds a function, such as a dataset's map."""
     attributes = node.proto.attr
     if node.op in ("While", "StatelessWhile"):
@@ -52,7 +53,10 @@ def summarize(node: Node, arguments: Sequence[Any], run: Runner, context: Any) -
         if trips is None:
             trips = ASSUMED_TRIPS
             context.guesses.append(f"the length of the loop {node.name} ({trips} steps assumed)")
-        return _loop(run(attributes["body"].func.name, arguments), arguments, trips)
+        body = attributes["body"].func.name
+        flags = run(body, arguments).stored_twice
+        arguments = [replace(a, counted=flag) for a, flag in zip(arguments, flags, strict=True)]
+        return _loop(run(body, arguments), arguments, wanted, trips)
     names = [reference.name for reference in nodes.function_references(node.proto, context.library)]
     if node.op in ("If", "StatelessIf", "Case", "StatelessCase"):
         return _choice([run(name, arguments[1:]) for name in names])
@@ -67,14 +71,14 @@ def _choice(branches: list[Outcome]) -> Summary:
     return Summary(max(branch.cost for branch in branches), scratch, sizes, [None] * len(sizes))
 
 
-def _loop(body: Outcome, arguments: Sequence[Any], trips: int) -> Summary:
-    """A list grows by what the body pushes; any other value is replaced each time round."""
+def _loop(body: Outcome, arguments: Sequence[Any], wanted: list[bool], trips: int) -> Summary:
+    """A list grows by what the body pushes, unless nothing reads it and the runtime prunes it."""
     sizes = [
-        size * trips if argument.spec.dtype == VARIANT else size
-        for size, argument in zip(body.sizes, arguments, strict=True)
+        size * trips * used if argument.spec.dtype == VARIANT else size
+        for size, argument, used in zip(body.sizes, arguments, wanted, strict=True)
     ]
     forwarded = [source if source == i else None for i, source in enumerate(body.forwarded)]
-    return Summary(body.cost * trips, body.peak * _OVERLAP, sizes, forwarded, trips)
+    return Summary(body.cost * trips, body.peak, sizes, forwarded, trips)
 
 
 def _trip_count(condition: Body, constants: Sequence[Any]) -> int | None:

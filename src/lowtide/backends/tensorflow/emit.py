@@ -30,12 +30,12 @@ class Emitter:
     def take(self, values: Iterable[int]) -> None:
         """Make values the function's next arguments."""
         for value in values:
-            self.tensors[value] = self.assembler.argument(self.lowered.specs[value].dtype)
+            self.tensors[value] = self.assembler.argument(self.lowered.spec(value).dtype)
 
     def give(self, values: Iterable[int]) -> None:
         """Make values the function's next results."""
         for value in values:
-            self.assembler.result(self.tensors[value], self.lowered.specs[value].dtype)
+            self.assembler.result(self.tensors[value], self.lowered.spec(value).dtype)
 
     def run(self, index: int) -> None:
         graph = self.lowered.graph
@@ -51,6 +51,11 @@ class Emitter:
             if not inputs:
                 after += self.previous
         proto = self.assembler.add(template, inputs, after)
+        if op.role:
+            proto.attr["N"].i = len(inputs) - op.settings
+        if op.role == "sum" and op.reuses:  # AddN does not work in place
+            proto.op = "AddV2"
+            del proto.attr["N"]
         self._first_run.setdefault(index, proto.name)
         self.tensors.update(zip(op.outputs, self.assembler.tensors(proto), strict=True))
         if paced:
@@ -63,7 +68,7 @@ class Emitter:
         gate = tf.compat.v1.NodeDef(
             name=f"{op.name}/wait_{position}", op="Identity", device=user.device
         )
-        gate.attr["T"].type = self.lowered.specs[value].dtype
+        gate.attr["T"].type = self.lowered.spec(value).dtype
         # Inside a tf.function the enclosing graph's optimiser still visits this function.
         gate.attr["_grappler_do_not_remove"].b = True
         return f"{self.assembler.add(gate, [self.tensors[value]], self.previous).name}:output:0"

@@ -1,5 +1,6 @@
 """What TensorFlow's kernels do with memory and time."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,12 +18,12 @@ def _names(text: str) -> frozenset[str]:
 
 _VIEWS = _names(
     "Identity Reshape Squeeze ExpandDims StopGradient PreventGradient Bitcast EnsureShape "
-    "CheckNumerics CheckNumericsV2 DebugGradientIdentity GuaranteeConst"
+    "CheckNumerics CheckNumericsV2 DebugGradientIdentity GuaranteeConst TensorListGetItem"
 )
 _SLICES = _names("Slice StridedSlice Split SplitV Unpack")
 _TRANSCENDENTAL = _names(
     "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Elu Erf Erfc Exp Expm1 Log Log1p Pow Selu Sigmoid "
-    "Sin Sinh Softmax LogSoftmax Softplus SoftplusGrad Tan Tanh "
+    "Sin Sinh _UnaryOpsComposition Softmax LogSoftmax Softplus SoftplusGrad Tan Tanh "
     "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits"
 )
 _IN_PLACE = _TRANSCENDENTAL | _names(
@@ -149,4 +150,4 @@ def _needs_transpose(shape: tuple[int, ...], axes: Any) -> bool:
     """Reductions handle a few patterns of kept and reduced axes directly, and copy otherwise."""
     reduced = {int(axis) % max(1, len(shape)) for axis in axes.reshape(-1)}
     pattern = [axis in reduced for axis, size in enumerate(shape) if size != 1]
-    return sum(a != b for a, b in zip(pattern, pattern[1:], strict=False)) >= 3
+    return sum(a != b for a, b in itertools.pairwise(pattern)) >= 3

@@ -1,7 +1,7 @@
 """Turns TensorFlow nodes into the framework-free graph."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,9 @@ from lowtide.backends.tensorflow import kernels, nodes, shapes
 from lowtide.backends.tensorflow.control_flow import Outcome, summarize
 from lowtide.backends.tensorflow.devices import Device
 from lowtide.backends.tensorflow.nodes import Body, Library, Node, Port
-from lowtide.backends.tensorflow.shapes import RESOURCE, VARIANT, Spec
+from lowtide.backends.tensorflow.shapes import RESOURCE, VARIANT, Dims, Spec
 from lowtide.graph import Graph, Op, Value
-from lowtide.planning.ordering import dataflow_order
-from lowtide.planning.schedule import with_frees
-from lowtide.planning.simulator import simulate
+from lowtide.planning.ordering import simulate_plain
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 _SPARSE = ("ResourceGather", "ResourceScatter", "ResourceSparse")
@@ -31,6 +29,8 @@ class Argument:
     """For a resource handle, the variable behind it."""
     resource: bool = False
     constant: Any = None
+    counted: bool = False
+    """Whether pushing it onto a tensor list keeps nothing new alive."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,12 @@ class Lowered:
     arguments: list[int]
     """The value for each of the body's arguments."""
     specs: list[Spec]
-    """For each value."""
+    """`Value.source` indexes these."""
+    stored: set[int]
+    """The values that tensor lists and optionals keep alive."""
+
+    def spec(self, value: int) -> Spec:
+        return self.specs[self.graph.values[value].source]
 
 
 @dataclass(frozen=True)
@@ -52,12 +57,12 @@ class Context:
 
 
 def lower(
-    body: Body, arguments: Sequence[Argument], inferred: Mapping[str, list[Any]], context: Context
+    body: Body, arguments: Sequence[Argument], inferred: Mapping[str, list[Dims]], context: Context
 ) -> Lowered:
-    """`inferred` holds output properties by node; the traced shapes fill its gaps."""
+    """`inferred` holds output shapes by node; the traced shapes fill its gaps."""
     builder = _Builder(inferred, context)
     handles = [builder.add_argument(*pair) for pair in zip(body.arguments, arguments, strict=True)]
-    builder.mark_sparse(body)
+    builder.survey(body)
     for index, node in enumerate(body.nodes):
         builder.add_node(index, node)
     graph = Graph(
@@ -68,11 +73,11 @@ def lower(
         pooled=context.device.pooled,
         guesses=tuple(dict.fromkeys(context.guesses)),
     )
-    return Lowered(graph, body, handles, builder.specs)
+    return Lowered(graph, body, handles, builder.specs, builder.stored)
 
 
 class _Builder:
-    def __init__(self, inferred: Mapping[str, list[Any]], context: Context) -> None:
+    def __init__(self, inferred: Mapping[str, list[Dims]], context: Context) -> None:
         self.inferred, self.context = inferred, context
         self.values: list[Value] = []
         self.specs: list[Spec] = []
@@ -81,6 +86,8 @@ class _Builder:
         self.ports: dict[Port, int] = {}
         self.indices: dict[str, int] = {}
         self.storage: dict[int, int] = {}  # resource handle -> what it refers to
+        self.stored: set[int] = set()
+        self.used: set[Port] = set()
         self.sparse: set[int] = set()
         self.constants: dict[int, Any] = {}
         self.estimated: set[int] = set()
@@ -91,13 +98,16 @@ class _Builder:
         if argument.resource:
             storage, value = value, self._add_resident(name, Spec(RESOURCE, ()), 0)
             self.storage[value] = storage
+        if argument.counted or argument.resource:
+            self.stored.add(self.storage.get(value, value))
         self.constants[value] = argument.constant
         self.ports[name, 0] = value
         return value
 
-    def mark_sparse(self, body: Body) -> None:
-        """Once a variable has been gathered from or scattered into, every read copies it."""
+    def survey(self, body: Body) -> None:
+        self.used.update(body.results, *(node.inputs for node in body.nodes))
         for node in body.nodes:
+            # Once a variable has been gathered from or scattered into, every read copies it.
             if node.op.startswith(_SPARSE):
                 handles = (self.ports.get(port) for port in node.inputs)
                 self.sparse.update(self.storage[h] for h in handles if h in self.storage)
@@ -110,7 +120,9 @@ class _Builder:
         sizes = [spec.size for spec in made]
         bases = self._bases(node, inputs, given, made)
         calls = node.op in library or any(nodes.function_references(node.proto, library))
-        if calls and (summary := summarize(node, self._arguments(inputs), self._run, self.context)):
+        wanted = [(node.name, position) in self.used for position in range(len(made))]
+        arguments = self._arguments(inputs) if calls else []
+        if calls and (summary := summarize(node, arguments, wanted, self._run, self.context)):
             kernel = kernels.Kernel(summary.cost, summary.scratch, heavy=True)
             sizes = [max(pair) for pair in zip(sizes, summary.sizes, strict=True)]
             bases = [None if p is None else inputs[p] for p in summary.forwarded]
@@ -159,6 +171,7 @@ class _Builder:
                 after=tuple(self.indices[name] for name in node.after if name in self.indices),
                 heavy=kernel.heavy,
                 source=index,
+                **self._role(node, inputs, made),
             )
         )
 
@@ -169,7 +182,7 @@ class _Builder:
         given = [self.specs[self.storage.get(value, value)] for value in inputs]
         specs, estimated = [], False
         for position, (_, dtype) in enumerate(nodes.outputs(node.proto, self.context.library)):
-            options = [shapes.dims_of(found.shape) for found in inferred[position : position + 1]]
+            options = list(inferred[position : position + 1])
             options += [shapes.dims_of(found) for found in traced[position : position + 1]]
             dims = next(filter(shapes.is_known, options), None)
             if dtype in (RESOURCE, VARIANT):
@@ -186,6 +199,7 @@ class _Builder:
     ) -> list[int | None]:
         if node.op == "Const":
             value = self._add_resident(node.name, made[0], made[0].size)
+            self.stored.add(value)
             if made[0].dtype in _INTEGERS and made[0].elements <= _CONSTANT_ELEMENTS:
                 self.constants[value] = tf.make_ndarray(node.proto.attr["value"].tensor)
             return [value]
@@ -193,6 +207,13 @@ class _Builder:
             return [self.storage[inputs[0]]]
         shared = kernels.shared_inputs(node, given, made)
         return [None] * len(made) if shared is None else [inputs[position] for position in shared]
+
+    def _role(self, node: Node, inputs: list[int], made: list[Spec]) -> dict[str, Any]:
+        if node.op == "AddN" and made[0].dtype != VARIANT:
+            return {"role": "sum"}
+        if node.op == "ConcatV2" and (axis := self.constants.get(inputs[-1])) is not None:
+            return {"role": "concat", "axis": int(axis) % max(1, len(made[0].shape)), "settings": 1}
+        return {}
 
     def _contents(self, node: Node, inputs: list[int]) -> int:
         """Bytes that a tensor list or an optional keeps alive."""
@@ -202,8 +223,10 @@ class _Builder:
         for value in inputs:
             while (base := self.values[value].base) is not None:
                 value = base
-            # Pushing a variable's value, or the same tensor again, only adds a reference.
-            if value not in self.storage.values() or node.op == "TensorListFromTensor":
+            if self.specs[value].dtype == VARIANT or node.op == "TensorListFromTensor":
+                total += self.values[value].size
+            elif value not in self.stored:  # a second push only adds a reference
+                self.stored.add(value)
                 total += self.values[value].size
         return total
 
@@ -241,10 +264,13 @@ class _Builder:
         body = nodes.function_body(self.context.library[name], self.context.library)
         lowered = lower(body, arguments, {}, self.context)
         graph = lowered.graph
-        simulation = simulate(graph, with_frees(graph, dataflow_order(graph)))
+        simulation = simulate_plain(graph)
         roots = [graph.root[value] for value in graph.outputs]
         return Outcome(
-            body=body,
+            stored_twice=[
+                root == argument or {root, argument} <= lowered.stored
+                for root, argument in zip(roots, lowered.arguments, strict=False)
+            ],
             cost=simulation.cost,
             peak=simulation.peak - graph.resident,
             sizes=[graph.footprint[root] if graph.producer[root] >= 0 else 0 for root in roots],
@@ -258,6 +284,6 @@ class _Builder:
         return self.resident[-1]
 
     def _add_value(self, value: Value, spec: Spec) -> int:
-        self.values.append(value)
+        self.values.append(replace(value, source=len(self.values)))
         self.specs.append(spec)
         return len(self.values) - 1

@@ -24,6 +24,11 @@ class Node:
     inputs: tuple[Port, ...]
     after: tuple[str, ...]
 
+    @property
+    def sources(self) -> list[str]:
+        """The nodes that it follows."""
+        return [*(name for name, _ in self.inputs), *self.after]
+
 
 @dataclass(frozen=True)
 class Body:
@@ -73,7 +78,9 @@ def graph_body(
     graph_def: Any, arguments: list[str], results: list[Port], order: Sequence[str] = ()
 ) -> Body:
     """A GraphDef's nodes, following the names in `order` where they exist."""
-    nodes = {proto.name: _parse(proto, parse_port) for proto in graph_def.node}
+    nodes = {
+        proto.name: _parse(proto, parse_port) for proto in graph_def.node if proto.op != "_Arg"
+    }
     for name in arguments:
         nodes.pop(name, None)
     return Body(_sorted(nodes, order), arguments, results)
@@ -102,8 +109,7 @@ def _parse(proto: Any, port: Any) -> Node:
 
 def _sorted(nodes: dict[str, Node], order: Sequence[str]) -> list[Node]:
     def needs(name: str) -> list[str]:
-        names = (*(source for source, _ in nodes[name].inputs), *nodes[name].after)
-        return [other for other in names if other in nodes]
+        return [other for other in nodes[name].sources if other in nodes]
 
     goals = [*(name for name in order if name in nodes), *nodes]
     return [nodes[name] for name in depth_first(goals, needs, set())]

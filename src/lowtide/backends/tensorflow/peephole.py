@@ -1,0 +1,132 @@
+"""Rewrites of TensorFlow's gradient code that spare large temporaries."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from lowtide.backends.tensorflow.nodes import Body, Node, Port
+from lowtide.backends.tensorflow.shapes import Dims, is_known
+from lowtide.graph.dependencies import depth_first
+
+_BROADCASTING = {"Mul", "RealDiv", "AddV2", "Sub"}
+_SIGN_ONLY = {"ReluGrad", "LeakyReluGrad"}
+_HIGHEST_RANK = 5  # of a broadcast that the kernels implement
+_WORTHWHILE_ELEMENTS = 8192
+
+
+def polish(body: Body, shapes: dict[str, list[Dims]], keep: Collection[str]) -> Body:
+    """`shapes` gains the new nodes. Nodes in `keep` stay even if nothing uses them."""
+    editor = _Editor(body, shapes)
+    for node in body.nodes:
+        editor.nodes[node.name] = editor.rewrite(node)
+    nodes = editor.nodes
+
+    def needs(name: str) -> list[str]:
+        return [other for other in nodes[name].sources if other in nodes]
+
+    live = set(depth_first((name for name in keep if name in nodes), needs, set()))
+    order = depth_first(sorted(live, key=editor.position.__getitem__), needs, set())
+    return replace(body, nodes=[nodes[name] for name in order])
+
+
+class _Editor:
+    def __init__(self, body: Body, shapes: dict[str, list[Dims]]) -> None:
+        self.shapes = shapes
+        self.nodes: dict[str, Node] = {}
+        self.position = {node.name: index for index, node in enumerate(body.nodes)}
+        self.users: dict[Port, list[int]] = defaultdict(list)
+        for index, node in enumerate(body.nodes):
+            for port in node.inputs:
+                self.users[port].append(index)
+        self.narrow: dict[Port, Port] = {}
+        """For a tensor that only repeats a smaller one, that smaller one."""
+
+    def rewrite(self, node: Node) -> Node:
+        if node.op not in (*_BROADCASTING, *_SIGN_ONLY, "Tile", "BroadcastTo", "AddN"):
+            return node
+        shape = self._shape((node.name, 0))
+        if (
+            node.after
+            or not all(is_known(self.shapes[name][i]) for name, i in (*node.inputs, (node.name, 0)))
+            or np.prod(shape) < _WORTHWHILE_ELEMENTS
+            or not tf.as_dtype(node.proto.attr["T"].type).is_floating
+        ):
+            return node
+        if node.op in _SIGN_ONLY:
+            return self._with_mask(node)
+        if len(shape) > _HIGHEST_RANK:
+            return node
+        if node.op in ("Tile", "BroadcastTo"):
+            source = self._shape(node.inputs[0])
+            if all(
+                size in (1, full) for size, full in zip(source[::-1], shape[::-1], strict=False)
+            ):
+                self.narrow[node.name, 0] = self.narrow.get(node.inputs[0], node.inputs[0])
+            return node
+        if not any(port in self.narrow for port in node.inputs):
+            return node
+        if node.op != "AddN":
+            return self._broadcast_late(node, node.op, [self.narrow.get(p, p) for p in node.inputs])
+        wide = [port for port in node.inputs if port not in self.narrow]
+        total, *terms = [self.narrow[port] for port in node.inputs if port in self.narrow]
+        for term in terms:
+            total = self._add(node, "AddV2", [total, term])
+        if len(wide) > 1:
+            wide = [self._add(node, "AddN", wide, N=tf.compat.v1.AttrValue(i=len(wide)))]
+        return self._broadcast_late(node, "AddV2" if wide else "Identity", [*wide, total])
+
+    def _broadcast_late(self, node: Node, op: str, inputs: list[Port]) -> Node:
+        """The gradient of a mean tiles a vector to full size and only then scales and adds it."""
+        shape = self._shape((node.name, 0))
+        if np.broadcast_shapes(*map(self._shape, inputs)) == shape:
+            return _node(node, node.name, op, inputs)
+        small = self.narrow[node.name, 0] = self._add(node, op, inputs)
+        target = self._constant(node, np.array(shape, np.int32))
+        return _node(node, node.name, "BroadcastTo", [small, target], Tidx=_type(tf.int32))
+
+    def _with_mask(self, node: Node) -> Node:
+        """Keep a byte an element where the backward pass needs only an activation's sign."""
+        gradient, features = node.inputs
+        made, here = self.position.get(features[0]), self.position[node.name]
+        others = [user for user in self.users[features] if user != here]
+        if made is None or max(others, default=made) > (made + here) / 2:
+            return node
+        dtype = tf.as_dtype(node.proto.attr["T"].type)
+        zero = self._constant(node, np.zeros((), dtype.as_numpy_dtype))
+        mask = self._add(node, "Greater", [features, zero])
+        self.position[mask[0]] = made
+        types = {"SrcT": _type(tf.bool), "DstT": _type(dtype), "T": None}
+        signs = self._add(node, "Cast", [mask], Truncate=tf.compat.v1.AttrValue(b=False), **types)
+        return replace(node, inputs=(gradient, signs))
+
+    def _shape(self, port: Port) -> tuple[int, ...]:
+        return self.shapes[port[0]][port[1]] or ()
+
+    def _constant(self, like: Node, value: np.ndarray) -> Port:
+        tensor = tf.compat.v1.AttrValue(tensor=tf.make_tensor_proto(value))
+        port = self._add(like, "Const", [], T=None, dtype=_type(value.dtype), value=tensor)
+        self.shapes[port[0]] = [value.shape]
+        return port
+
+    def _add(self, like: Node, op: str, inputs: Sequence[Port], **attributes: Any) -> Port:
+        name = f"{like.name}/{op}_{len(self.nodes)}"
+        self.nodes[name] = _node(like, name, op, inputs, **attributes)
+        self.shapes[name] = [np.broadcast_shapes(*map(self._shape, inputs))]
+        self.position[name] = self.position[like.name]
+        return name, 0
+
+
+def _node(like: Node, name: str, op: str, inputs: Sequence[Port], **attributes: Any) -> Node:
+    """A node with the device and, unless `T=None`, the dtype of `like`."""
+    attributes = {"T": like.proto.attr["T"], **attributes}
+    given = {key: value for key, value in attributes.items() if value is not None}
+    proto = tf.compat.v1.NodeDef(name=name, op=op, device=like.proto.device, attr=given)
+    return Node(proto, name, op, tuple(inputs), ())
+
+
+def _type(dtype: Any) -> Any:
+    return tf.compat.v1.AttrValue(type=tf.as_dtype(dtype).as_datatype_enum)

@@ -1,0 +1,115 @@
+"""`lowtide demo`: the same DenseNet trained twice on handwritten digits."""
+
+import importlib.util
+import os
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import lowtide
+from lowtide.budget import format_bytes
+from lowtide.errors import UnsupportedError
+
+_BATCH = 32
+_ZOOM = 6  # the digits are 8x8
+_BLOCKS, _LAYERS, _GROWTH = 3, 6, 12
+_ROWS, _BAR = 12, 18
+
+
+@dataclass(frozen=True)
+class _Run:
+    peak: int
+    seconds: float
+    losses: list[float]
+
+
+def run_demo(budget: str, steps: int) -> None:
+    if not all(importlib.util.find_spec(name) for name in ("tensorflow", "keras", "sklearn")):
+        raise UnsupportedError(
+            "the demo needs TensorFlow and scikit-learn: pip install tensorflow scikit-learn"
+        )
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # its allocator is the one with a meter
+    batches = _digits(steps)
+    side = batches[0][0].shape[1]
+    print(f"A DenseNet on scikit-learn's digits at {side}x{side}, {steps} steps of {_BATCH}.")
+    print("Training the plain model...", flush=True)
+    plain = _train(_densenet(side), batches)
+    print(f'Training it again after lowtide.limit(model, "{budget}")...', flush=True)
+    limited = _train(lowtide.limit(_densenet(side), budget), batches)
+    print(_table(plain, limited))
+
+
+def _digits(steps: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    picks = np.random.default_rng(0).integers(len(digits.images), size=(steps, _BATCH))
+    zoom = np.ones((1, _ZOOM, _ZOOM), "float32")
+    return [
+        (np.kron(digits.images[rows].astype("float32") / 16, zoom)[..., None], digits.target[rows])
+        for rows in picks
+    ]
+
+
+def _densenet(side: int) -> Any:
+    import keras
+    from keras import layers
+
+    def unit(x: Any, filters: int, size: int) -> Any:
+        x = layers.ReLU()(layers.BatchNormalization()(x))
+        return layers.Conv2D(filters, size, padding="same", use_bias=False)(x)
+
+    keras.utils.set_random_seed(0)
+    inputs = keras.Input((side, side, 1))
+    x = layers.Conv2D(2 * _GROWTH, 3, padding="same")(inputs)
+    for block in range(_BLOCKS):
+        if block:
+            x = layers.AveragePooling2D(2)(unit(x, x.shape[-1] // 2, 1))
+        for _ in range(_LAYERS):
+            x = layers.Concatenate()([x, unit(unit(x, 4 * _GROWTH, 1), _GROWTH, 3)])
+    x = layers.GlobalAveragePooling2D()(layers.ReLU()(layers.BatchNormalization()(x)))
+    model = keras.Model(inputs, layers.Dense(10, activation="softmax")(layers.Dropout(0.1)(x)))
+    model.compile(keras.optimizers.SGD(0.05, momentum=0.9), "sparse_categorical_crossentropy")
+    return model
+
+
+def _train(model: Any, batches: list[tuple[np.ndarray, np.ndarray]]) -> _Run:
+    losses, measurements = [], []
+    for x, y in batches:
+        with lowtide.measure("tensorflow") as measurement:
+            losses.append(float(model.train_on_batch(x, y)))
+        measurements.append(measurement)
+    seconds = statistics.median(measurement.seconds for measurement in measurements[1:])
+    return _Run(max(measurement.peak for measurement in measurements), seconds, losses)
+
+
+def _table(plain: _Run, limited: _Run) -> str:
+    tallest = max(*plain.losses, *limited.losses)
+
+    def curve(loss: float) -> str:
+        return f"{loss:.4f} {'#' * round(_BAR * loss / tallest)}"
+
+    rows = [
+        ("", "plain", "limited"),
+        (
+            "measured peak",
+            format_bytes(plain.peak),
+            f"{format_bytes(limited.peak)} ({limited.peak / plain.peak:.0%})",
+        ),
+        (
+            "step time",
+            f"{plain.seconds:.2f} s",
+            f"{limited.seconds:.2f} s ({limited.seconds / plain.seconds:.2f}x)",
+        ),
+    ]
+    shown = np.unique(np.linspace(0, len(plain.losses) - 1, _ROWS).round().astype(int))
+    rows += [
+        (f"loss, step {i + 1}", curve(plain.losses[i]), curve(limited.losses[i])) for i in shown
+    ]
+    lines = [f"{label:<16}{left:<{_BAR + 10}}{right}" for label, left, right in rows]
+    note = "float32 sums round differently in another order, so late digits of the losses drift."
+    return "\n".join(["", *lines, "", note])
