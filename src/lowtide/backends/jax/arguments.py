@@ -1,0 +1,54 @@
+"""Splits a call's arguments into arrays and everything else."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lowtide.backends.jax import private
+from lowtide.backends.protocol import Call
+from lowtide.backends.statics import static_key
+
+
+def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """Numbers are traced as by jax.jit. None, bools, strings and other objects are static."""
+    structure: Any
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    statics = {place: leaf for place, leaf in enumerate(leaves) if not _is_traced(leaf)}
+    tensors = [as_array(leaf) for place, leaf in enumerate(leaves) if place not in statics]
+    symbolic = private.is_tracing()
+    kind = (
+        structure,
+        tuple((place, static_key(leaf)) for place, leaf in statics.items()),
+        None if symbolic else (private.settings(), *map(_kind, tensors)),
+    )
+
+    def rebuild(others: Sequence[Any]) -> Any:
+        supply = iter(others)
+        places = range(structure.num_leaves)
+        return structure.unflatten([statics[p] if p in statics else next(supply) for p in places])
+
+    return Call(kind, tuple(tensor.shape for tensor in tensors), tensors, rebuild, symbolic)
+
+
+def as_array(value: Any) -> jax.Array:
+    """The gradient of an integer has no device type, and stays a NumPy array."""
+    return value if isinstance(value, jax.Array) else jnp.asarray(value)
+
+
+def _is_traced(leaf: Any) -> bool:
+    # By exact type, so that bools and enumerations stay static.
+    return type(leaf) in (int, float, complex) or isinstance(
+        leaf, jax.Array | np.ndarray | np.number | np.bool_
+    )
+
+
+def _kind(tensor: Any) -> Hashable:
+    return (
+        tensor.dtype,
+        tensor.ndim,
+        jax.typeof(tensor).weak_type,
+        getattr(tensor, "sharding", None),
+    )

@@ -1,0 +1,65 @@
+"""The device that a budget is about, and its memory."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from lowtide.backends import host
+from lowtide.backends.protocol import Usage
+from lowtide.errors import UnsupportedError
+
+Device = Any
+
+# A pool cannot be filled to the brim: its free memory ends up in pieces.
+_POOL_SHARE = 0.8
+
+_live_arrays: Callable[[], list[jax.Array]] = jax.live_arrays
+
+
+def current(arrays: Iterable[jax.Array] = ()) -> Device:
+    """Where jax.jit would run on `arrays`: where they are committed, or else the default."""
+    committed = (array for array in arrays if isinstance(array, jax.Array) and array.committed)
+    devices = {device for array in committed for device in array.devices()}
+    if len(devices) > 1:
+        raise UnsupportedError(
+            f"This step's arrays are on {len(devices)} devices, and lowtide plans JAX steps for "
+            "one. Move them to one device with jax.device_put, or use jax.jit."
+        )
+    with jax.core.eval_context():
+        return devices.pop() if devices else jnp.zeros(()).device
+
+
+def available(resident: int) -> int:
+    """The bytes that a step may use in all, `resident` of which it already holds."""
+    stats = current().memory_stats()
+    if not stats or "bytes_limit" not in stats:
+        return resident + int(host.free_bytes() * host.AUTO_SHARE)
+    room = stats["bytes_limit"] - max(stats["bytes_in_use"], resident)
+    return resident + max(0, int(room * _POOL_SHARE))
+
+
+def usage() -> Usage | None:
+    stats = current().memory_stats()
+    return Usage(stats["bytes_in_use"], stats["peak_bytes_in_use"]) if stats else None
+
+
+def reset_peak() -> None:
+    raise UnsupportedError(
+        "JAX cannot restart an accelerator's peak, so a block cannot be measured there. Run the "
+        'step in a fresh process and read jax.devices()[0].memory_stats()["peak_bytes_in_use"].'
+    )
+
+
+def live_bytes() -> int:
+    # Several arrays can share one buffer.
+    device = current()
+    arrays = (array for array in _live_arrays() if array.devices() == {device})
+    return sum({array.unsafe_buffer_pointer(): array.nbytes for array in arrays}.values())
+
+
+def synchronize() -> None:
+    for array in _live_arrays():
+        array.block_until_ready()
+    jax.effects_barrier()  # type: ignore[no-untyped-call]

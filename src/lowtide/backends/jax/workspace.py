@@ -1,0 +1,46 @@
+"""Memory that XLA's CPU kernels allocate themselves, which its memory analysis leaves out.
+
+These rules are estimates, fitted to the process's high-water mark around single operations.
+"""
+
+import math
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from jax.extend import core
+
+from lowtide.backends.jax.equations import size_of
+
+_THREADS = os.cpu_count() or 1
+_PANEL_BYTES = 2**20  # what one thread packs of a matrix at a time
+_PADDED = 1.25
+_SORT_COPIES = 4
+
+
+def cpu_workspace(eqns: Iterable[core.JaxprEqn]) -> int:
+    """The most that any of `eqns` takes, or any equation inside them."""
+    return max(map(_workspace, eqns), default=0)
+
+
+def _workspace(eqn: Any) -> int:
+    name, sizes = eqn.primitive.name, [size_of(atom.aval) for atom in eqn.invars]
+    if name == "conv_general_dilated":
+        return max(int(sum(sizes) * _PADDED), _patches(eqn))
+    if name == "dot_general":
+        _, (batch, _) = eqn.params["dimension_numbers"]
+        return sizes[1] if batch else min(sizes[1], _THREADS * _PANEL_BYTES)
+    if name == "sort" and (aval := eqn.invars[0].aval).size:
+        rows: int = aval.size // aval.shape[eqn.params["dimension"]]
+        return _SORT_COPIES * sum(sizes) * min(rows, _THREADS) // rows
+    return cpu_workspace(e for body in core.jaxprs_in_params(eqn.params) for e in body.eqns)
+
+
+def _patches(eqn: Any) -> int:
+    """A transposed convolution may hold a patch of the output for every input position."""
+    if math.prod(eqn.params["lhs_dilation"]) == 1:
+        return 0
+    image, kernel = (atom.aval for atom in eqn.invars)
+    layout = eqn.params["dimension_numbers"]
+    positions = size_of(image) // max(1, image.shape[layout.lhs_spec[1]])
+    return int(positions * kernel.size // max(1, kernel.shape[layout.rhs_spec[1]]))

@@ -1,0 +1,275 @@
+"""The JAX backend, against jax.jit."""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+import time
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import lowtide
+from lowtide import backends
+
+
+def example(rows=256, width=32, depth=6):
+    random = np.random.default_rng(0)
+    weights = [random.normal(0, width**-0.5, (width, width)) for _ in range(depth)]
+    params = [{"w": jnp.asarray(w, jnp.float32), "b": jnp.zeros(width)} for w in weights]
+    return params, jnp.asarray(random.normal(size=(rows, width)), jnp.float32)
+
+
+def dense(layer, x):
+    return jnp.tanh(x @ layer["w"] + layer["b"])
+
+
+def gradients_of(block):
+    def loss(params, x):
+        for layer in params:
+            x = block(layer, x)
+        return jnp.mean(x**2)
+
+    return jax.value_and_grad(loss)
+
+
+def assert_same(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, expected)
+    leaves = backends.load("jax").leaves
+    for (path, a), (_, b) in zip(leaves(actual), leaves(expected), strict=True):
+        if a.dtype.kind == "f":
+            np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6, err_msg=path)
+        else:
+            np.testing.assert_array_equal(a, b, err_msg=path)
+
+
+def recomputing(fn, *args):
+    planned = lowtide.function(fn, "min")
+    report = lowtide.explain(planned, *args)
+    assert report.recomputed > 0
+    assert report.peak < report.plain_peak
+    return planned
+
+
+def test_training_with_dropout_matches_jit():
+    def step(params, x, key, rate):
+        def loss(params):
+            h = x
+            for index, layer in enumerate(params):
+                keep = jax.random.bernoulli(jax.random.fold_in(key, index), 0.8, h.shape)
+                h = jnp.where(keep, dense(layer, h) / 0.8, 0)
+            return jnp.mean(h**2)
+
+        value, grads = jax.value_and_grad(loss)(params)
+        params = jax.tree.map(lambda p, g: p - rate * g, params, grads)
+        return params, jax.random.split(key)[0], {"loss": value}
+
+    params, x = example(depth=4)
+    key = jax.random.key(0)
+    planned, plain = recomputing(step, params, x, key, 0.1), jax.jit(step)
+    actual = expected = params, key
+    for rate in (0.1, 0.2, 0.3):
+        actual = planned(actual[0], x, actual[1], rate)
+        expected = plain(expected[0], x, expected[1], rate)
+        assert_same(actual, expected)
+    assert planned.plans.made == 1
+
+
+@jax.custom_vjp
+def halve_gradient(x):
+    return x
+
+
+halve_gradient.defvjp(lambda x: (x, None), lambda _, g: (g / 2,))
+TABLE = np.linspace(0.5, 1.5, 32, dtype=np.float32)
+
+
+def nested_calls(layer, x):
+    x = jax.checkpoint(jax.jit(lambda x: dense(layer, x) * TABLE))(x)
+    return jax.nn.relu(halve_gradient(x)) + x
+
+
+@jax.jit
+def control_flow(layer, x):
+    x = jax.lax.cond(x[0, 0] > 0, jnp.negative, jnp.tanh, dense(layer, x))
+    x, _ = jax.lax.scan(lambda h, _: (h + layer["b"], None), x, length=2)
+    return x * jax.lax.while_loop(lambda n: n < 2, lambda n: n + 1, 0)
+
+
+def convolution(layer, x):
+    image = x.reshape(4, -1, 8, 32)
+    kernel = jnp.stack([layer["w"], layer["w"].T])[None]
+    layout = ("NHWC", "HWIO", "NHWC")
+    image = jax.lax.conv_general_dilated(image, kernel, (1, 1), "SAME", dimension_numbers=layout)
+    return jnp.tanh(image).reshape(x.shape)
+
+
+@pytest.mark.parametrize("block", [nested_calls, control_flow, convolution])
+def test_gradients_match_jit(block):
+    step, args = gradients_of(block), example(depth=3)
+    assert_same(recomputing(step, *args)(*args), jax.jit(step)(*args))
+
+
+def test_segments_that_differ_only_in_a_number_are_not_shared():
+    def loss(x):
+        for scale in (0.6, 0.7, 0.8, 0.9, 1.1, 1.2):
+            x = jnp.tanh(x @ jnp.eye(32) * scale)
+        return x.sum()
+
+    step, x = jax.grad(loss), example()[1]
+    assert_same(recomputing(step, x)(x), jax.jit(step)(x))
+
+
+def test_effects_run_once_and_in_order():
+    seen = []
+
+    def block(layer, x):
+        jax.debug.callback(lambda mean: seen.append(float(mean)), x.mean(), ordered=True)
+        return dense(layer, x)
+
+    step, args = gradients_of(block), example()
+    planned = recomputing(step, *args)
+    assert not seen
+    planned(*args)
+    jax.jit(step)(*args)
+    jax.effects_barrier()
+    np.testing.assert_allclose(seen[:6], seen[6:], atol=1e-6)
+
+
+@pytest.mark.parametrize("budget", ["min", "auto"])
+def test_results_that_are_not_computed(budget):
+    def step(params, x, count):
+        by_count = jax.grad(lambda n: 1.0 * n, allow_int=True)(count)
+        return gradients_of(dense)(params, x), x, x, count, 2.5, TABLE, None, by_count
+
+    args = (*example(), 3)
+    assert_same(lowtide.function(step, budget)(*args), jax.jit(step)(*args))
+
+
+def test_static_arguments_select_a_trace_for_any_number_of_shapes():
+    def step(x, mode, *, training, mask=None):
+        assert mask is None
+        return getattr(jnp, mode)(x) * (2 if training else 1)
+
+    planned = lowtide.function(step)
+    for rows in range(1, 11):
+        x = np.ones(rows, np.float32)
+        assert_same(planned(x, "sin", training=True, mask=None), jnp.sin(x) * 2)
+    assert_same(planned(x, "sin", training=False, mask=None), jnp.sin(x))
+    assert_same(planned(x, "cos", training=False, mask=None), jnp.cos(x))
+
+
+def test_budget_error_names_a_budget_that_works():
+    step, args = gradients_of(dense), example()
+    with pytest.raises(lowtide.BudgetError) as caught:
+        lowtide.function(step, 1000)(*args)
+    minimum = caught.value.minimum
+    assert_same(lowtide.function(step, minimum)(*args), jax.jit(step)(*args))
+    with pytest.raises(lowtide.BudgetError):
+        lowtide.function(step, minimum - 1)(*args)
+
+
+def test_verify_checks_a_plan():
+    def step(params, x, key, scale):
+        return gradients_of(dense)(params, scale * x), jax.random.split(key)
+
+    assert lowtide.verify(step, *example(), jax.random.key(0), 0.5).recomputed > 0
+
+
+def test_closed_over_arrays_are_resident():
+    params, x = example()
+    report = lowtide.explain(lambda: gradients_of(dense)(params, x))
+    assert report.resident == sum(leaf.nbytes for leaf in jax.tree.leaves((params, x)))
+
+
+def test_memory_inside_a_loop_is_counted():
+    def step(x):
+        return jax.lax.fori_loop(0, 3, lambda _, h: jnp.sort(jnp.outer(h, x)).mean(0), x)
+
+    assert lowtide.explain(step, jnp.ones(512)).minimum >= 512 * 512 * 4
+
+
+@pytest.mark.parametrize("outer", [jax.jit, jax.grad])
+@pytest.mark.parametrize("budget", ["min", "50%", 1000])
+def test_outer_transformations_are_right_and_warn(outer, budget):
+    closed_over = []
+    planned = lowtide.function(lambda x: jnp.sin(x * closed_over[-1]), budget)
+
+    def fn(x):
+        closed_over.append(x)
+        return planned(x)
+
+    with pytest.warns(lowtide.LowtideWarning, match="budget is not kept"):
+        results = [outer(lambda x: fn(x))(x) for x in (0.5, 1.5)]
+    assert_same(results, [outer(lambda x: jnp.sin(x * x))(x) for x in (0.5, 1.5)])
+
+
+@pytest.mark.parametrize(
+    ("step", "text"),
+    [
+        (lambda x, n: x if x.sum() > 0 else -x, "if x.sum"),
+        (lambda x, n: np.asarray(x), "np.asarray"),
+        (lambda x, n: x[x > 0], "x > 0"),
+        (lambda x, n: jnp.zeros(n), "jnp.zeros"),
+        (lambda x, n: x[:n], ":n"),
+    ],
+)
+def test_untraceable_code_names_its_line(step, text):
+    with pytest.raises(lowtide.TraceError, match=rf'test_jax.py", line \d+\n.*{text}'):
+        lowtide.function(step)(jnp.ones(3), 2)
+
+
+def test_mutable_references_are_refused():
+    state = jax.new_ref(jnp.zeros(3))
+    with pytest.raises(lowtide.UnsupportedError, match=r"jax\.Ref"):
+        lowtide.function(lambda x: x + state[...])(jnp.ones(3))
+
+
+def test_a_deleted_model_is_freed():
+    class Model:
+        def __init__(self):
+            self.params = example()[0]
+
+        @lowtide.function("min")
+        def step(self, x):
+            return gradients_of(dense)(self.params, x)
+
+    model = Model()
+    model.step(example()[1])
+    weight = weakref.ref(model.params[0]["w"])
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+def measure_peaks():
+    # Convolutions take memory that XLA does not report.
+    step, args = gradients_of(convolution), example(rows=32768, depth=16)
+    planned = lowtide.function(step, "40%")
+    peaks = {"budget": lowtide.explain(planned, *args).budget}
+    for name, fn in (("planned", planned), ("plain", jax.jit(step))):
+        jax.block_until_ready(fn(*args))
+        time.sleep(0.2)  # jax.jit frees its scratch after its results are ready
+        with lowtide.measure(backend="jax") as measured:
+            jax.block_until_ready(fn(*args))
+        peaks[name] = measured.peak
+    print(json.dumps({**peaks, "tensorflow": "tensorflow" in sys.modules}))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's high-water mark")
+def test_measured_peak_keeps_the_budget_without_tensorflow():
+    env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536", "JAX_PLATFORMS": "cpu"}
+    output = subprocess.check_output([sys.executable, __file__], env=env, timeout=120)
+    peaks = json.loads(output)
+    assert peaks["budget"] / 2 < peaks["planned"] <= peaks["budget"]
+    assert peaks["planned"] < peaks["plain"] / 2
+    assert not peaks["tensorflow"]
+
+
+if __name__ == "__main__":
+    measure_peaks()
