@@ -224,23 +224,30 @@ def test_untraceable_code_names_its_line(step, text):
         lowtide.function(step)(jnp.ones(3), 2)
 
 
+def test_disabling_jit_runs_the_python_and_warns():
+    with jax.disable_jit(), pytest.warns(lowtide.LowtideWarning, match="budget is not kept"):
+        assert lowtide.function(lambda x: -x if x < 0 else x)(jnp.array(-2)) == 2
+
+
 def test_mutable_references_are_refused():
     state = jax.new_ref(jnp.zeros(3))
     with pytest.raises(lowtide.UnsupportedError, match=r"jax\.Ref"):
         lowtide.function(lambda x: x + state[...])(jnp.ones(3))
 
 
-def test_a_deleted_model_is_freed():
+@pytest.mark.parametrize(("budget", "shapes"), [("min", 1), ("auto", 10)])
+def test_a_deleted_model_is_freed(budget, shapes):
     class Model:
         def __init__(self):
-            self.params = example()[0]
+            self.params = example(depth=3 if budget == "min" else 1)[0]
 
-        @lowtide.function("min")
+        @lowtide.function(budget)
         def step(self, x):
             return gradients_of(dense)(self.params, x)
 
     model = Model()
-    model.step(example()[1])
+    for rows in range(256, 256 + shapes):
+        model.step(np.ones((rows, 32), np.float32))
     weight = weakref.ref(model.params[0]["w"])
     del model
     gc.collect()

@@ -9,26 +9,31 @@ import numpy as np
 
 from lowtide.backends.jax import private
 from lowtide.backends.protocol import Call
-from lowtide.backends.statics import static_key
+from lowtide.backends.statics import ByIdentity, static_key
 
 
 def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     """Numbers are traced as by jax.jit. None, bools, strings and other objects are static."""
     structure: Any
     leaves, structure = jax.tree.flatten((args, kwargs))
-    statics = {place: leaf for place, leaf in enumerate(leaves) if not _is_traced(leaf)}
+    keys = {place: static_key(leaf) for place, leaf in enumerate(leaves) if not _is_traced(leaf)}
+    # A program may keep `rebuild`, which must not keep a model alive.
+    statics = {p: key if isinstance(key, ByIdentity) else leaves[p] for p, key in keys.items()}
     tensors = [as_array(leaf) for place, leaf in enumerate(leaves) if place not in statics]
-    symbolic = private.is_tracing()
+    # With jit disabled, too, the user's Python has to run in place.
+    symbolic = private.is_tracing() or jax.config.jax_disable_jit  # type: ignore[attr-defined]
     kind = (
         structure,
-        tuple((place, static_key(leaf)) for place, leaf in statics.items()),
+        tuple(keys.items()),
         None if symbolic else (private.settings(), *map(_kind, tensors)),
     )
 
     def rebuild(others: Sequence[Any]) -> Any:
         supply = iter(others)
         places = range(structure.num_leaves)
-        return structure.unflatten([statics[p] if p in statics else next(supply) for p in places])
+        return structure.unflatten(
+            [_held(statics[p]) if p in statics else next(supply) for p in places]
+        )
 
     return Call(kind, tuple(tensor.shape for tensor in tensors), tensors, rebuild, symbolic)
 
@@ -36,6 +41,10 @@ def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
 def as_array(value: Any) -> jax.Array:
     """The gradient of an integer has no device type, and stays a NumPy array."""
     return value if isinstance(value, jax.Array) else jnp.asarray(value)
+
+
+def _held(static: Any) -> Any:
+    return static.target() if isinstance(static, ByIdentity) else static
 
 
 def _is_traced(leaf: Any) -> bool:

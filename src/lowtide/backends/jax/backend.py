@@ -1,6 +1,6 @@
 """The backend protocol for JAX."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 from lowtide.backends.jax.arguments import bind
 from lowtide.backends.jax.capture import Inlined, trace
 from lowtide.backends.jax.devices import available, live_bytes, reset_peak, synchronize, usage
+from lowtide.backends.protocol import Call, Program
 
 __all__ = ["available", "bind", "live_bytes", "reset_peak", "synchronize", "trace", "usage"]
 
@@ -18,19 +19,9 @@ def compiles() -> bool:
     return True
 
 
-def native(fn: Callable[..., Any]) -> Callable[..., Any]:
-    # jax.jit alone would reject the arguments that `bind` takes as static.
-    compiled: dict[Hashable, Callable[..., Any]] = {}
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        call = bind(args, kwargs)
-        if call.symbolic:
-            return fn(*args, **kwargs)
-        if call.kind not in compiled:
-            compiled[call.kind] = jax.jit(Inlined(fn, call).run)
-        return compiled[call.kind](call.tensors)
-
-    return run
+def any_size(fn: Callable[..., Any], call: Call, stream: int) -> Program:
+    run = Inlined(fn, call).run
+    return run if call.symbolic else jax.jit(run)
 
 
 def leaves(result: Any) -> list[tuple[str, np.ndarray]]:

@@ -29,8 +29,8 @@ def trace(fn: Callable[..., Any], call: Call, repeatable: bool = False) -> proto
     """JAX's random numbers follow from their keys, so every trace is repeatable."""
     if call.symbolic:
         warnings.warn(
-            "lowtide: the budget is not kept inside jax.jit, grad, vmap or another "
-            "lowtide.function, where the outer function decides the order. Give "
+            "lowtide: the budget is not kept inside jax.jit, grad, vmap, disable_jit or "
+            "another lowtide.function, which decide the order themselves. Give "
             "lowtide.function the whole step, gradients included, and call it directly.",
             LowtideWarning,
             stacklevel=2,
