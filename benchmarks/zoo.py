@@ -20,7 +20,7 @@ def application(name, batch=16, size=224):
     return _classification(build(weights=None, input_shape=(size, size, 3)), batch)
 
 
-def unet(batch=8, size=128, width=32, depth=4):
+def unet(batch=16, size=128, width=32, depth=4):
     def block(x, filters):
         for _ in range(2):
             x = layers.Conv2D(filters, 3, padding="same", use_bias=False)(x)

@@ -77,6 +77,8 @@ def test_illegal_schedules(steps, complaint):
 
 
 def test_a_pool_may_charge_for_a_whole_chunk():
-    peaks = pooled_peaks([(0, 49 * MIB)], 49 * MIB)
+    builder = Builder()
+    graph = builder.graph([builder.op([], [49 * MIB])])
+    peaks = pooled_peaks(simulate(graph, with_frees(graph, [0])))
     assert peaks[0] == 64 * MIB  # a fresh pool's first region that is large enough
     assert all(49 * MIB <= peak < 98 * MIB for peak in peaks)

@@ -1,8 +1,9 @@
 """Explains why a function could not be traced."""
 
+import linecache
+import re
 import sysconfig
 import traceback
-from collections.abc import Iterable
 from pathlib import Path
 
 from lowtide.errors import TraceError
@@ -11,29 +12,22 @@ _LIBRARIES = (
     Path(__file__).parents[1],
     *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")),
 )
-
-Frame = tuple[str, int | None, str | None]
-"""File, line number and source text."""
+_QUOTED_FRAME = re.compile(r'File "([^"]+)", line (\d+), in ')
 
 
-def trace_error(error: BaseException, reason: str, extra: Iterable[Frame] = ()) -> TraceError:
-    """A TraceError that names the innermost line of the user's own code.
-
-    `extra` holds frames, outermost first, that the framework knows better than the traceback.
-    """
-    frames: list[Frame] = []
+def trace_error(error: BaseException, reason: str) -> TraceError:
+    """A TraceError that names the innermost line of the user's own code."""
+    frames: list[tuple[str, int]] = []
     cause: BaseException | None = error
     while cause is not None:
-        frames += [
-            (f.filename, f.lineno, f.line) for f in traceback.extract_tb(cause.__traceback__)
-        ]
+        frames += [(f.filename, f.lineno or 0) for f in traceback.extract_tb(cause.__traceback__)]
         cause = cause.__cause__ or cause.__context__
-    own = [frame for frame in (*frames, *extra) if _is_users(frame[0])]
-    place = (
-        f'\n  File "{own[-1][0]}", line {own[-1][1]}\n    {(own[-1][2] or "").strip()}'
-        if own
-        else ""
-    )
+    # For code that it has rewritten, a framework names the original lines in the message.
+    frames += [(name, int(line)) for name, line in _QUOTED_FRAME.findall(str(error))]
+    place = ""
+    for name, line in frames:
+        if _is_users(name):
+            place = f'\n  File "{name}", line {line}\n    {linecache.getline(name, line).strip()}'
     return TraceError(
         f"lowtide plans a traced graph, and this code cannot be traced:{place}\n{reason}\n"
         "A tensor has no value while tracing. Replace .numpy(), NumPy calls and Python "

@@ -19,6 +19,8 @@ class Value:
     """The value whose memory this one shares, as a reshape shares its input's."""
     device: str = ""
     """Empty for the device that the budget is about."""
+    pieces: int = 1
+    """How many allocations it consists of, as a list of tensors does."""
     source: int = -1
     """The backend's own index for this value, or for one of the same type."""
 

@@ -93,7 +93,7 @@ def example_step(
     hook = vars(model).get(_HOOK)
     options = hook.options if isinstance(hook, _Limit) else Options(Budget("auto"))
     data = training.example_batch(model, x, y, sample_weight)
-    with training.spare_optimizer(model):
+    with training.spare_optimizer(model), training.seeds_restored(model):
         yield _planned(model, options), data
 
 

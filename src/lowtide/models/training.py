@@ -1,11 +1,12 @@
 """A model's training step and the loop around it, in Keras 3 and in tf_keras."""
 
 import itertools
+import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -123,3 +124,23 @@ def spare_optimizer(model: Any) -> Iterator[None]:
         yield
     finally:
         vars(model)["optimizer"] = optimizer
+
+
+@contextmanager
+def seeds_restored(model: Any) -> Iterator[None]:
+    """Keras 2 draws its layers' seeds in Python, so a trace would shift every later one."""
+    if not is_legacy(model):
+        yield
+        return
+    backend = sys.modules[
+        cast(Any, library(model)).backend.floatx.__module__.removesuffix("_config")
+    ]
+    shared = getattr(backend._SEED_GENERATOR, "generator", None) or random
+    layers = [layer for layer in model._flatten_layers() if hasattr(layer, "_random_generator")]
+    state, seeds = shared.getstate(), [layer._random_generator._seed for layer in layers]
+    try:
+        yield
+    finally:
+        shared.setstate(state)
+        for layer, seed in zip(layers, seeds, strict=True):
+            layer._random_generator._seed = seed

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import median
 
 from lowtide.graph import Graph
 from lowtide.planning.ordering import frugal_order, simulate_plain
-from lowtide.planning.pool import pooled_peaks
+from lowtide.planning.pool import likely_peak, safe_peak
 from lowtide.planning.schedule import Schedule, with_frees
 from lowtide.planning.search import descend, reclaim
 from lowtide.planning.simulator import Simulation, simulate
@@ -17,7 +16,7 @@ from lowtide.planning.timeline import Timeline
 SLOWEST = 4
 """The search stops once a step would take this many times as long."""
 
-_POOL_MARGIN = 0.02
+_POOL_MARGIN = 0.01
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,7 @@ class Planner:
     def plain_peak(self) -> int:
         """The likely peak when the framework chooses the order."""
         simulation = simulate_plain(self.graph.plain)
-        if not self.graph.pooled:
-            return simulation.peak
-        return int(median(pooled_peaks(simulation.allocations, simulation.peak)))
+        return likely_peak(simulation) if self.graph.pooled else simulation.peak
 
     def within(self, budget: int, progress: Callable[[int], None] | None = None) -> Plan | None:
         """The first plan that fits, so a tighter budget never gets a higher peak."""
@@ -93,7 +90,7 @@ class Planner:
             simulation = simulate(self.graph, schedule)
             peak = max(simulation.peak, self.graph.resident + self._drafts[index][0])
             if self.graph.pooled:
-                peak = max(peak, *pooled_peaks(simulation.allocations, simulation.peak))
+                peak = max(peak, safe_peak(simulation))
                 peak += int((peak - self.graph.resident) * _POOL_MARGIN)
             self._plans[index] = Plan(schedule, simulation, peak)
         return self._plans[index]

@@ -6,26 +6,51 @@ the whole chunk. How often that happens depends on what the process did earlier,
 sequence is replayed on pools with different histories.
 """
 
+import random
+import statistics
 from bisect import bisect_left, insort
+
+from lowtide.planning.simulator import Simulation
 
 _MIB = 2**20
 _ALWAYS_SPLIT = 128 * _MIB
 _SMALLEST_POOLED = 256 * 1024
-_HISTORIES = 12
+_HISTORIES = 16
+_DEVIATIONS = 3
 
 Allocations = list[tuple[int, int]]
 
 
-def pooled_peaks(allocations: Allocations, peak: int) -> list[int]:
-    """The peak that each history would report, given the exact `peak` of `allocations`."""
-    pooled = [event for event in allocations if abs(event[1]) >= _SMALLEST_POOLED]
-    unpooled = peak - _exact_peak(pooled)
+def likely_peak(simulation: Simulation) -> int:
+    return int(statistics.median(pooled_peaks(simulation)))
+
+
+def safe_peak(simulation: Simulation) -> int:
+    """A peak that few histories exceed."""
+    peaks = pooled_peaks(simulation)
+    return int(max(*peaks, statistics.mean(peaks) + _DEVIATIONS * statistics.stdev(peaks)))
+
+
+def pooled_peaks(simulation: Simulation) -> list[int]:
+    """The peak that each history would report."""
+    resident, step = (
+        [event for event in events if abs(event[1]) >= _SMALLEST_POOLED]
+        for events in (simulation.resident, simulation.allocations)
+    )
+    unpooled = simulation.peak - _exact_peak(resident + step)
+    sizes = [size for _, size in resident + step if size > 0]
     peaks = []
     for history in range(_HISTORIES):
+        dice = random.Random(history)
         # From a fresh pool to one that has already held four times this peak.
-        pool = _Pool(grown_to=int(4 * peak * (history / (_HISTORIES - 1)) ** 2))
-        pool.scatter(history, pooled)
-        peaks.append(pool.replay(pooled) + unpooled)
+        pool = _Pool(grown_to=int(4 * simulation.peak * (history / _HISTORIES) ** 2))
+        for _, size in resident:
+            pool.take_among_temporaries(size, dice.randint(0, 2))
+        held = pool.used
+        for _ in range(dice.randint(0, 3) if history and sizes else 0):
+            pool.take(dice.randint(_SMALLEST_POOLED, dice.choice(sizes)))  # someone else's
+        others = pool.used - held
+        peaks.append(pool.replay(step) - others + unpooled)
     return peaks
 
 
@@ -45,41 +70,43 @@ class _Pool:
         self.free_from: dict[int, int] = {}
         self.free_until: dict[int, int] = {}
         self.region = 2 * _MIB
-        self.top = 0
+        self.top = self.used = 0
         while self.top < grown_to:
             self._grow(0)
 
-    def scatter(self, count: int, allocations: Allocations) -> None:
-        """Leave a few tensors lying in the pool, as the rest of a program would."""
-        sizes = [size for _, size in allocations if size > 0]
-        for index in range(count if sizes else 0):
-            self._take(sizes[(index + 1) * count * 7919 % len(sizes)] // (index + 2) + 256)
+    def take_among_temporaries(self, size: int, count: int) -> None:
+        """Creating a weight leaves holes where its initializer's temporaries were."""
+        temporaries = [self.take(size) for _ in range(count)]
+        self.take(size)
+        for chunk in temporaries:
+            self._give_back(*chunk)
 
     def replay(self, allocations: Allocations) -> int:
         chunks: dict[int, tuple[int, int]] = {}
-        used = peak = 0
-        for block, size in allocations:
+        peak = self.used
+        for name, size in allocations:
             if size > 0:
-                chunks[block] = chunk = self._take(size)
-                used += chunk[0]
-                peak = max(peak, used)
-            else:
-                chunk = chunks.pop(block)
-                used -= chunk[0]
-                self._give_back(*chunk)
+                chunks[name] = self.take(size)
+                peak = max(peak, self.used)
+            elif name in chunks:
+                self._give_back(*chunks.pop(name))
+            else:  # a variable's first buffer, replaced by a copy
+                self.used += size
         return peak
 
-    def _take(self, request: int) -> tuple[int, int]:
+    def take(self, request: int) -> tuple[int, int]:
         if not self.free or self.free[-1][0] < request:
             self._grow(request)
         size, start = self.free[bisect_left(self.free, (request, 0))]
         self._unlist(size, start)
-        if size < 2 * request and size - request < _ALWAYS_SPLIT:
-            return size, start
-        self._list(size - request, start + request)
-        return request, start
+        if size >= min(2 * request, request + _ALWAYS_SPLIT):
+            self._list(size - request, start + request)
+            size = request
+        self.used += size
+        return size, start
 
     def _give_back(self, size: int, start: int) -> None:
+        self.used -= size
         if above := self.free_from.get(start + size):
             self._unlist(above, start + size)
             size += above

@@ -6,6 +6,8 @@ from lowtide.graph import Graph, Op
 from lowtide.graph.dependencies import predecessors
 from lowtide.planning.schedule import Schedule
 
+_MOST_PIECES = 256  # more would only slow the replay on a pool
+
 
 class IllegalScheduleError(Exception):
     """The schedule would not compute what the graph computes."""
@@ -21,15 +23,17 @@ class Simulation:
     """The most memory held during each run step."""
     peak_step: int
     """The position in the schedule at which `peak` is reached, or -1 if nothing runs."""
+    resident: list[tuple[int, int]]
+    """The allocations that were made before the step."""
     allocations: list[tuple[int, int]]
-    """(block, bytes) as the allocator sees them; negative bytes give the block back."""
+    """(chunk, bytes) as the allocator sees them; negative bytes give the chunk back."""
 
 
 def simulate(graph: Graph, schedule: Schedule) -> Simulation:
     """Follow `schedule`. Raises IllegalScheduleError at the first rule that it breaks."""
     before = predecessors(graph)
     memory = _Memory(graph)
-    inputs = set(graph.inputs)
+    inputs, settled = set(graph.inputs), len(memory.allocations)
     done = [False] * len(graph.ops)
     profile: list[int] = []
     cost, peak, peak_step = 0.0, graph.resident, -1
@@ -57,7 +61,8 @@ def simulate(graph: Graph, schedule: Schedule) -> Simulation:
         raise IllegalScheduleError("an effect never runs")
     if not all(value in memory.block for value in graph.outputs):
         raise IllegalScheduleError("an output is missing at the end")
-    return Simulation(peak, cost, profile, peak_step, memory.allocations)
+    events = memory.allocations
+    return Simulation(peak, cost, profile, peak_step, events[:settled], events[settled:])
 
 
 def _freed_next(schedule: Schedule, position: int) -> list[int]:
@@ -76,6 +81,7 @@ class _Memory:
         self.sizes: list[int] = []
         self.holders: list[int] = []
         self.block: dict[int, int] = {}
+        self.chunks: dict[int, list[tuple[int, int]]] = {}
         self.allocations: list[tuple[int, int]] = []
         for value in graph.inputs:
             self._hold(value, self._allocate(graph.footprint[value]))
@@ -93,7 +99,7 @@ class _Memory:
             if block is None and op.reuses and value == self.graph.largest_output(op):
                 block = self._reusable(op, self.graph.footprint[value], freed_next)
             if block is None:
-                block = self._allocate(self.graph.footprint[value])
+                block = self._allocate(self.graph.footprint[value], self.graph.values[value].pieces)
             self._hold(value, block)
         most = self.used + op.scratch
         if op.scratch:
@@ -122,16 +128,17 @@ class _Memory:
         self.block[value] = block
         self.holders[block] += 1
 
-    def _allocate(self, size: int) -> int:
+    def _allocate(self, size: int, pieces: int = 1) -> int:
         block = len(self.sizes)
         self.sizes.append(size)
         self.holders.append(0)
         self.used += size
         if size:
-            self.allocations.append((block, size))
+            pieces, first = min(pieces, _MOST_PIECES), len(self.allocations)
+            self.chunks[block] = [(first + piece, size // pieces) for piece in range(pieces)]
+            self.allocations += self.chunks[block]
         return block
 
     def _deallocate(self, block: int) -> None:
         self.used -= self.sizes[block]
-        if self.sizes[block]:
-            self.allocations.append((block, -self.sizes[block]))
+        self.allocations += [(chunk, -size) for chunk, size in self.chunks.pop(block, ())]

@@ -9,6 +9,9 @@ from lowtide import backends
 from lowtide.backends import host
 from lowtide.budget import format_bytes
 
+# Worker threads may free memory just after their results are ready, inflating the baseline.
+_SETTLE_SECONDS = 0.2
+
 
 @dataclass
 class Measurement:
@@ -45,6 +48,8 @@ def measure(backend: str | None = None) -> Iterator[Measurement]:
     for update_outer in _open:
         update_outer()
     metered = framework.usage() is not None
+    if not metered:
+        time.sleep(_SETTLE_SECONDS)
     (framework if metered else host).reset_peak()
     baseline = (framework.usage() or host.usage()).current
     start = baseline if metered else framework.live_bytes()

@@ -13,7 +13,7 @@ from lowtide.backends.tensorflow import devices, functions, nodes, private, shap
 from lowtide.backends.tensorflow.emit import Emitter
 from lowtide.backends.tensorflow.functions import Assembler
 from lowtide.backends.tensorflow.lowering import Argument, Context, Lowered, lower
-from lowtide.backends.tensorflow.optimize import optimize
+from lowtide.backends.tensorflow.optimize import argument_type, optimize
 from lowtide.backends.tensorflow.peephole import polish
 from lowtide.backends.tensorflow.shapes import Spec
 from lowtide.backends.tracing import trace_error
@@ -42,7 +42,7 @@ def trace(fn: Callable[..., Any], call: Call, repeatable: bool = False) -> "Trac
         if reason is None:
             raise
         reason = reason.strip().replace("\x1b[1m", "").replace("\x1b[0m", "")
-        raise trace_error(error, reason, private.autograph_frames(error)) from error
+        raise trace_error(error, reason) from error
     return Trace(concrete, repeatable)
 
 
@@ -132,10 +132,7 @@ class Trace:
         return replace(lowered, graph=graph), library
 
     def _describe(self, tensor: tf.Tensor, context: Context) -> Argument:
-        resource = tensor.dtype == tf.resource
-        dtype, shape = tensor.dtype.as_datatype_enum, tensor.shape.as_proto()
-        if resource:
-            dtype, shape = private.resource_spec(tensor) or (dtype, tf.TensorShape([]).as_proto())
+        dtype, shape, resource = argument_type(tensor)
         dims = shapes.dims_of(shape)
         if not shapes.is_known(dims):
             context.guesses.append(f"the size of {tensor.op.name} (its unknown axes count as 1)")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from lowtide.backends.tensorflow import nodes
@@ -24,6 +25,8 @@ class Outcome:
     """New bytes in each result."""
     forwarded: list[int | None]
     """For each result, the argument that it merely passes on."""
+    constants: list[Any]
+    """Each result's value, if it is known."""
     stored_twice: list[bool]
     """In a loop: each argument that never changes, or that the last trip stored as its result."""
 
@@ -34,7 +37,8 @@ class Summary:
     scratch: int
     sizes: list[int]
     forwarded: list[int | None]
-    trips: int | None = None
+    constants: list[Any]
+    trips: int = 1
 
 
 Runner = Callable[[str, Sequence[Any]], Outcome]
@@ -68,7 +72,12 @@ def summarize(
 def _choice(branches: list[Outcome]) -> Summary:
     sizes = [max(options) for options in zip(*(branch.sizes for branch in branches), strict=True)]
     scratch = max(0, max(branch.peak for branch in branches) - sum(sizes))
-    return Summary(max(branch.cost for branch in branches), scratch, sizes, [None] * len(sizes))
+    constants = [
+        max((value for value in options if np.ndim(value) == 0 and value), default=None)
+        for options in zip(*(branch.constants for branch in branches), strict=True)
+    ]
+    cost = max(branch.cost for branch in branches)
+    return Summary(cost, scratch, sizes, [None] * len(sizes), constants)
 
 
 def _loop(body: Outcome, arguments: Sequence[Any], wanted: list[bool], trips: int) -> Summary:
@@ -78,7 +87,9 @@ def _loop(body: Outcome, arguments: Sequence[Any], wanted: list[bool], trips: in
         for size, argument, used in zip(body.sizes, arguments, wanted, strict=True)
     ]
     forwarded = [source if source == i else None for i, source in enumerate(body.forwarded)]
-    return Summary(body.cost * trips, body.peak, sizes, forwarded, trips)
+    # The first output counts the trips, and the gradient's loop runs as often.
+    constants = [np.array(trips), *[None] * len(sizes[1:])]
+    return Summary(body.cost * trips, body.peak, sizes, forwarded, constants, trips)
 
 
 def _trip_count(condition: Body, constants: Sequence[Any]) -> int | None:

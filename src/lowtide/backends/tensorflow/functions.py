@@ -7,7 +7,6 @@ from typing import Any
 
 from lowtide.backends.tensorflow import nodes, private
 from lowtide.backends.tensorflow.nodes import Library, Node, Port
-from lowtide.graph.dependencies import depth_first
 
 _STREAM_STRIDE = 2**32  # op seeds are below 2**31, so streams never meet
 _serial = itertools.count()
@@ -59,8 +58,7 @@ class Assembler:
         self.definition.signature.is_stateful = True
         self.definition.attr["_noinline"].b = True
         bodies = []
-        called = self._callees(self.definition)
-        for name in depth_first(called, lambda name: self._callees(self.library[name]), set()):
+        for name in nodes.called_functions(self.definition.node_def, self.library):
             bodies.append(private.FunctionDef())
             bodies[-1].CopyFrom(self.library[name])
             bodies[-1].signature.name += self._suffix
@@ -68,12 +66,6 @@ class Assembler:
             for proto in function.node_def:
                 self._localize(proto, stream)
         return private.Function(self.definition, bodies, optimize)
-
-    def _callees(self, function: Any) -> list[str]:
-        names = []
-        for proto in function.node_def if self.library else ():
-            names += [proto.op, *(f.name for f in nodes.function_references(proto, self.library))]
-        return [name for name in names if name in self.library]
 
     def _localize(self, proto: Any, stream: int) -> None:
         # A seeded kernel starts its stream afresh in every new function.

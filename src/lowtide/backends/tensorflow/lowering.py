@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from lowtide.backends.tensorflow import kernels, nodes, shapes
 from lowtide.backends.tensorflow.control_flow import Outcome, summarize
 from lowtide.backends.tensorflow.devices import Device
+from lowtide.backends.tensorflow.inference import body_shapes
 from lowtide.backends.tensorflow.nodes import Body, Library, Node, Port
 from lowtide.backends.tensorflow.shapes import RESOURCE, VARIANT, Dims, Spec
 from lowtide.graph import Graph, Op, Value
@@ -42,6 +42,7 @@ class Lowered:
     """The value for each of the body's arguments."""
     specs: list[Spec]
     """`Value.source` indexes these."""
+    constants: dict[int, Any]
     stored: set[int]
     """The values that tensor lists and optionals keep alive."""
 
@@ -73,7 +74,7 @@ def lower(
         pooled=context.device.pooled,
         guesses=tuple(dict.fromkeys(context.guesses)),
     )
-    return Lowered(graph, body, handles, builder.specs, builder.stored)
+    return Lowered(graph, body, handles, builder.specs, builder.constants, builder.stored)
 
 
 class _Builder:
@@ -136,7 +137,8 @@ class _Builder:
         device = "" if self.context.device.holds(node.proto.device) else node.proto.device
         outputs = []
         for position, (spec, size, base) in enumerate(zip(made, sizes, bases, strict=True)):
-            value = self._add_value(Value(size, node.name, base, device), spec)
+            pieces = summary.trips if summary and spec.dtype == VARIANT else None
+            value = self._add_value(Value(size, node.name, base, device, pieces or 1), spec)
             self.ports[node.name, position] = value
             outputs.append(value)
             if base in self.storage:
@@ -145,8 +147,10 @@ class _Builder:
                 self.storage[value] = self._add_resident(node.name, spec, 0)
             if base is not None and node.op != "Bitcast":
                 self.constants[value] = self.constants.get(base)
-        if summary and summary.trips is not None:
-            self.constants[outputs[0]] = np.array(summary.trips)  # the gradient loops as often
+            elif summary:
+                self.constants[value] = summary.constants[position]
+            elif node.op in ("OptionalFromValue", "OptionalGetValue") and len(inputs) == 1:
+                self.constants[value] = self.constants.get(inputs[0])
         if estimated:
             self._note_estimate(node, inputs, outputs)
         effect = (
@@ -262,11 +266,14 @@ class _Builder:
     def _run(self, name: str, arguments: Sequence[Any]) -> Outcome:
         """What one call of a library function takes."""
         body = nodes.function_body(self.context.library[name], self.context.library)
-        lowered = lower(body, arguments, {}, self.context)
+        lowered = lower(
+            body, arguments, body_shapes(body, arguments, self.context.library), self.context
+        )
         graph = lowered.graph
         simulation = simulate_plain(graph)
         roots = [graph.root[value] for value in graph.outputs]
         return Outcome(
+            constants=[lowered.constants.get(value) for value in graph.outputs],
             stored_twice=[
                 root == argument or {root, argument} <= lowered.stored
                 for root, argument in zip(roots, lowered.arguments, strict=False)

@@ -1,6 +1,6 @@
 """Reading NodeDefs, which name their inputs differently in a graph and in a function."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +72,18 @@ def function_references(proto: Any, library: Library) -> Iterator[Any]:
             yield proto.attr[attribute.name].func
         elif attribute.type == "list(func)":
             yield from proto.attr[attribute.name].list.func
+
+
+def called_functions(protos: Iterable[Any], library: Library) -> list[str]:
+    """The library functions that these nodes call, directly or not."""
+
+    def callees(protos: Iterable[Any]) -> list[str]:
+        names = []
+        for proto in protos if library else ():
+            names += [proto.op, *(found.name for found in function_references(proto, library))]
+        return [name for name in names if name in library]
+
+    return list(depth_first(callees(protos), lambda name: callees(library[name].node_def), set()))
 
 
 def graph_body(

@@ -75,13 +75,6 @@ def with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
     return converted
 
 
-def autograph_frames(error: BaseException) -> list[tuple[str, int | None, str | None]]:
-    """The user's lines behind an error in converted code, which its traceback no longer has."""
-    metadata = getattr(error, "ag_error_metadata", None)
-    frames = metadata.translated_stack if metadata else ()
-    return [(frame.filename, frame.lineno, frame.code) for frame in reversed(frames)]
-
-
 def record_operation(
     outputs: Sequence[tf.Tensor],
     inputs: Sequence[tf.Tensor],

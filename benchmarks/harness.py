@@ -1,0 +1,107 @@
+"""Runs a contender in a process of its own, one training step at a time.
+
+Memory figures need a fresh process each. Timings need contenders to take turns, so that a
+busy moment hits them all. So every contender stays alive and steps when it is told to.
+"""
+
+import multiprocessing
+import os
+import statistics
+import time
+from dataclasses import dataclass, field
+
+MIB = 2**20
+
+
+@dataclass
+class Result:
+    """Sizes are in bytes."""
+
+    resident: int
+    """Weights, optimizer state and one batch."""
+    first_seconds: float
+    peak: int
+    budget: int | None = None
+    seconds: list[float] = field(default_factory=list)
+
+    @property
+    def step_memory(self):
+        return self.peak - self.resident
+
+    @property
+    def median(self):
+        return statistics.median(self.seconds)
+
+
+class Contender:
+    """`build()` returns (model, x, y) and `prepare(model)` changes it. Both must pickle."""
+
+    def __init__(self, build, prepare=None):
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, build, prepare), daemon=True)
+        self._process.start()
+        theirs.close()
+        self.result = self._pipe.recv()
+        if isinstance(self.result, Exception):
+            raise self.result
+
+    def step(self):
+        self._pipe.send(True)
+        seconds, peak = self._pipe.recv()
+        self.result.seconds.append(seconds)
+        self.result.peak = max(self.result.peak, peak)
+
+    def close(self):
+        self._pipe.send(False)
+        self._process.join()
+
+
+def race(contenders, rounds):
+    """Step each contender in turn, `rounds` times, and end them."""
+    for _ in range(rounds):
+        for contender in contenders:
+            contender.step()
+    for contender in contenders:
+        contender.close()
+    return [contender.result for contender in contenders]
+
+
+def _serve(pipe, build, prepare):
+    os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", TF_ENABLE_ONEDNN_OPTS="1")
+    try:
+        _fit(pipe, build, prepare)
+    except Exception as error:
+        pipe.send(RuntimeError(f"{type(error).__name__}: {error}"))
+
+
+def _fit(pipe, build, prepare):
+    import keras
+    import tensorflow as tf
+
+    import lowtide
+
+    keras.utils.set_random_seed(0)
+    model, x, y = build()
+    # The same batch again and again, so that the input pipeline holds nothing else.
+    batch = tf.constant(x), tf.constant(y)
+    data = tf.data.Dataset.from_tensors(batch).repeat()
+    model = (prepare and prepare(model)) or model
+
+    class Turns(keras.callbacks.Callback):
+        def on_train_batch_begin(self, index, logs=None):
+            self.block = lowtide.measure("tensorflow")
+            self.measured = self.block.__enter__()
+
+        def on_train_batch_end(self, index, logs=None):
+            self.block.__exit__(None, None, None)
+            if index:
+                pipe.send((self.measured.seconds, self.measured.peak))
+            else:
+                first = time.perf_counter() - began
+                resident = tf.config.experimental.get_memory_info("CPU:0")["current"]
+                pipe.send(Result(resident, first, self.measured.peak))
+            model.stop_training = not pipe.recv()
+
+    began = time.perf_counter()
+    model.fit(data, steps_per_epoch=10**6, shuffle=False, verbose=0, callbacks=[Turns()])
