@@ -8,12 +8,15 @@ from lowtide.errors import (
     LowtideError,
     LowtideWarning,
     MismatchError,
+    ReplayError,
     TraceError,
     UnsupportedError,
 )
 
 if TYPE_CHECKING:
     from lowtide.inspection import explain, verify
+    from lowtide.models.checkpoint import checkpoint
+    from lowtide.models.cuts import cut
     from lowtide.models.limit import limit, unlimit
     from lowtide.reports.report import Report
     from lowtide.transforms.function import function
@@ -24,9 +27,12 @@ __all__ = [
     "LowtideError",
     "LowtideWarning",
     "MismatchError",
+    "ReplayError",
     "Report",
     "TraceError",
     "UnsupportedError",
+    "checkpoint",
+    "cut",
     "explain",
     "function",
     "limit",
@@ -37,6 +43,8 @@ __all__ = [
 
 _HOMES = {
     "Report": "reports.report",
+    "checkpoint": "models.checkpoint",
+    "cut": "models.cuts",
     "explain": "inspection",
     "function": "transforms.function",
     "limit": "models.limit",

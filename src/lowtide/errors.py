@@ -21,6 +21,10 @@ class TraceError(LowtideError):
     """The user's code cannot be turned into a graph."""
 
 
+class ReplayError(LowtideError):
+    """A checkpointed block did something else when it ran again."""
+
+
 class UnsupportedError(LowtideError, NotImplementedError):
     """A request that lowtide understands but cannot honour."""
 

@@ -51,7 +51,7 @@ def _decided(
         backend = planned.backend(args, kwargs)
         call = backend.bind(args, kwargs)
         options = replace(planned.options, budget=override or planned.options.budget)
-        yield backend, decide(backend, backend.trace(planned.fn, call, repeatable), options), call
+        yield backend, decide(backend, planned.trace(backend, call, repeatable), options), call
 
 
 @contextmanager

@@ -22,9 +22,13 @@ class Warner:
     def __init__(self) -> None:
         self._topics: set[str] = set()
 
+    def is_first(self, topic: str) -> bool:
+        first = topic not in self._topics
+        self._topics.add(topic)
+        return first
+
     def __call__(self, topic: str, message: str) -> None:
-        if topic not in self._topics:
-            self._topics.add(topic)
+        if self.is_first(topic):
             warnings.warn(f"lowtide: {message}", LowtideWarning, stacklevel=2)
 
 

@@ -3,9 +3,10 @@
 import importlib
 import sys
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, cast
 
-from lowtide.backends.protocol import Backend
+from lowtide.backends.protocol import Backend, Tapes
 from lowtide.errors import UnsupportedError
 
 _OWNERS = {"tensorflow": "tensorflow", "jax": "jax", "jaxlib": "jax"}
@@ -23,6 +24,13 @@ def load(name: str) -> Backend:
             f"{name} cannot be imported ({error}). Install it with: pip install {name}"
         ) from error
     return cast(Backend, importlib.import_module(f"{__name__}.{name}.backend"))
+
+
+@cache
+def tapes() -> Tapes:
+    """TensorFlow's tapes. JAX has none."""
+    load("tensorflow")
+    return cast(Tapes, importlib.import_module(f"{__name__}.tensorflow.tapes"))
 
 
 def choose(*clues: Any) -> Backend:

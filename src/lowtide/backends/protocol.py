@@ -1,6 +1,7 @@
 """What lowtide needs from a framework."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,6 +13,16 @@ from lowtide.planning.schedule import Schedule
 Tensor = Any
 Program = Callable[[Sequence[Tensor]], Any]
 """Takes a call's tensors and returns what the user's function returns."""
+
+Backward = Callable[[list[Any]], list[Any]]
+"""From the gradients of results to those of inputs. None stands for no gradient."""
+Scene = Callable[[Sequence[Any]], AbstractContextManager[None]]
+"""Sets up what a block's first run saw, given its arguments' leaves, and undoes it afterwards."""
+Traceable = Callable[[Sequence[Tensor]], tuple[Sequence[Tensor], Program]]
+"""Takes a call's tensors. Returns its results, and what makes its return value from those."""
+
+CUT = "lowtide_cut"
+"""The reserved start of the names of operations and layers that mark a cut point."""
 
 
 @dataclass(frozen=True)
@@ -108,3 +119,92 @@ class Backend(Protocol):
 
     def synchronize(self) -> None:
         """Wait until the device has finished all work."""
+
+
+class HalvesProgram(Protocol):
+    """One plan for a call and its gradient."""
+
+    saved_bytes: int
+
+    def forward(self, tensors: Sequence[Tensor]) -> tuple[list[Any], list[Any], list[Any]]:
+        """Results; what `again` needs, which is the same for every plan; and what is saved."""
+
+    def again(self, tensors: Sequence[Tensor], kept: list[Any], upstream: list[Any]) -> list[Any]:
+        """What `forward` saved, made a second time without its effects."""
+
+    def backward(
+        self, tensors: Sequence[Tensor], saved: list[Any], upstream: list[Any]
+    ) -> list[Any]:
+        """The gradients. Frees `saved` as it goes."""
+
+
+class Halves(Protocol):
+    """A call traced together with its gradient."""
+
+    graph: Graph
+    unpack: Program
+    reusable: bool
+    """False if the next call of the same kind may need another trace."""
+    kept_bytes: int
+    gradient_bytes: int
+    most_unsummed: int
+    """The most that a tape holds in gradients for the weights, however many calls there are."""
+
+    def serves(self) -> bool:
+        """False once a tape watches something that the trace takes for a constant."""
+
+    def is_wanted(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether a tape watches any input or weight."""
+
+    def emit(self, schedule: Schedule, stream: int) -> HalvesProgram: ...
+
+    def attach(
+        self, tensors: Sequence[Tensor], results: list[Tensor], backward: Backward
+    ) -> tuple[list[Tensor], bool]:
+        """Put a call on the tapes. Also says whether they will hold a new set of gradients."""
+
+
+class Chain(Protocol):
+    """Checkpoints one call. `arguments` is (args, kwargs)."""
+
+    def single(self, fn: Callable[..., Any], arguments: Any, scene: Scene) -> Any:
+        """Run the call as one block."""
+
+    def whole(self, fn: Callable[..., Any], arguments: Any) -> Any:
+        """Run the call in segments; it uses `block` and `cut` as it goes."""
+
+    def block(self, fn: Callable[..., Any], arguments: Any, scene: Scene) -> Any: ...
+
+    def cut(self) -> None:
+        """End a segment."""
+
+
+class Tapes(Protocol):
+    """A framework in which users run the forward pass first and ask for gradients later."""
+
+    def may_differentiate(self) -> bool:
+        """Whether a gradient of what runs now can be asked for."""
+
+    def will_differentiate(self) -> bool:
+        """Whether that is also likely."""
+
+    def is_running_again(self) -> bool:
+        """Whether this is inside a block whose two runs must match."""
+
+    def scope(self) -> int:
+        """Equal for calls that share memory: all eager ones, or those in one graph."""
+
+    def convertible(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn`, with its control flow converted if the calling code's is."""
+
+    def is_traced(self, leaf: Any) -> bool: ...
+
+    def mark_cut(self, leaf: Any) -> Any: ...
+
+    def watched(self, call: Call) -> tuple[bool, ...]:
+        """For each tensor, whether its gradient may be asked for."""
+
+    def trace_halves(self, fn: Traceable, call: Call) -> Halves:
+        """Raises TraceError for any failure."""
+
+    def chain(self) -> Chain: ...

@@ -16,7 +16,15 @@ _QUOTED_FRAME = re.compile(r'File "([^"]+)", line (\d+), in ')
 
 
 def trace_error(error: BaseException, reason: str) -> TraceError:
-    """A TraceError that names the innermost line of the user's own code."""
+    return TraceError(
+        f"lowtide plans a traced graph, and this code cannot be traced:{users_line(error)}\n"
+        f"{reason}\nA tensor has no value while tracing. Replace .numpy(), NumPy calls and Python "
+        "branches on tensors with the framework's own operations, such as cond and where."
+    )
+
+
+def users_line(error: BaseException) -> str:
+    """The innermost line of the user's own code behind `error`, as a traceback shows it."""
     frames: list[tuple[str, int]] = []
     cause: BaseException | None = error
     while cause is not None:
@@ -26,16 +34,12 @@ def trace_error(error: BaseException, reason: str) -> TraceError:
     frames += [(name, int(line)) for name, line in _QUOTED_FRAME.findall(str(error))]
     place = ""
     for name, line in frames:
-        if _is_users(name):
+        if is_users(name):
             place = f'\n  File "{name}", line {line}\n    {linecache.getline(name, line).strip()}'
-    return TraceError(
-        f"lowtide plans a traced graph, and this code cannot be traced:{place}\n{reason}\n"
-        "A tensor has no value while tracing. Replace .numpy(), NumPy calls and Python "
-        "branches on tensors with the framework's own operations, such as cond and where."
-    )
+    return place
 
 
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     path = Path(filename)
     return not (
         filename.startswith("<frozen")

@@ -47,8 +47,10 @@ class Op:
     """Operations that must have run first, although no value flows from them."""
     heavy: bool = False
     """A convolution or a matrix product."""
-    role: Literal["", "sum", "concat"] = ""
-    """What it computes, where a rewrite may change its inputs."""
+    backward: bool = False
+    """Part of a gradient, or computed from one."""
+    role: Literal["", "sum", "concat", "cut"] = ""
+    """What it computes, where that matters to a rewrite or to the planner."""
     axis: int = 0
     """Of a concatenation."""
     settings: int = 0
@@ -123,6 +125,11 @@ class Graph:
                 threshold = min(size, threshold)
                 break
         return [self.footprint[root] >= threshold for root in self.root]
+
+    @cached_property
+    def cuts(self) -> list[int]:
+        """The values that the user has chosen to keep."""
+        return [self.root[op.outputs[0]] for op in self.ops if op.role == "cut"]
 
     def largest_output(self, op: Op) -> int:
         return max(op.outputs, key=self.footprint.__getitem__)

@@ -37,7 +37,7 @@ def shared_concatenations(graph: Graph) -> Graph:
         for index, op in enumerate(ops)
         if op.role != "concat" or op.outputs[0] in used or index in awaited or op.after
     ]
-    return _renumbered(graph, needed)
+    return renumbered(graph, needed)
 
 
 def running_sums(graph: Graph) -> Graph:
@@ -59,10 +59,10 @@ def running_sums(graph: Graph) -> Graph:
     ops = [(-1, partial) for partial in early[-1]]
     for index, op in enumerate(graph.ops):
         ops += [(index, final.get(index, op)), *((-1, partial) for partial in early[index])]
-    return _renumbered(replace(graph, values=tuple(values)), ops)
+    return renumbered(replace(graph, values=tuple(values)), ops)
 
 
-def _renumbered(graph: Graph, ops: list[tuple[int, Op]]) -> Graph:
+def renumbered(graph: Graph, ops: list[tuple[int, Op]]) -> Graph:
     """`ops` pairs each operation with its old index, which `after` still refers to."""
     position = {old: new for new, (old, _) in enumerate(ops)}
     moved = (

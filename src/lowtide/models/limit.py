@@ -1,17 +1,23 @@
 """`lowtide.limit` and `lowtide.unlimit`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from lowtide import backends
+from lowtide.backends.tracing import users_line
 from lowtide.budget import Budget, BudgetLike
-from lowtide.errors import UnsupportedError
+from lowtide.errors import TraceError, UnsupportedError
 from lowtide.models import training
+from lowtide.models.cuts import check_names, marked
+from lowtide.models.hooks import set_own_call, wrapped_call
+from lowtide.models.planned_call import PlannedCall
+from lowtide.models.scene import sublayers
 from lowtide.notices import Warner
 from lowtide.planning.stages import Recompute
 from lowtide.transforms.function import PlannedFunction
 from lowtide.transforms.options import Options, check_options
+from lowtide.transforms.tracing import is_planning
 
 Model = TypeVar("Model")
 
@@ -21,20 +27,48 @@ _HOOK = "make_train_function"
 class _Limit:
     """Stands in for `make_train_function` on one model; its class is never touched."""
 
-    def __init__(self, model: Any, options: Options) -> None:
-        self.model, self.options = model, options
+    def __init__(self, model: Any, options: Options, cut_names: Sequence[str]) -> None:
+        self.model, self.options, self.cut_names = model, options, cut_names
+        self.earlier_call = vars(model).get("call")
+        self._taped = PlannedCall(options, whole=True, cut_names=cut_names)
         self._warn = Warner()
 
     def __call__(self, force: bool = False) -> Any:
         model = self.model
         if model.train_function is None or force:
             training.check_supported(model)
-            if model.run_eagerly:
-                self._warn("eager", "a plan needs a graph, so training runs without run_eagerly.")
             if model.jit_compile:
                 self._warn("xla", "XLA would undo the plan, so training runs without jit_compile.")
-            model.train_function = training.train_function(model, _planned(model, self.options))
+            step = _planned(model, self.options, self.cut_names)
+            chosen = self._eager_if_need_be(step) if model.run_eagerly else step
+            model.train_function = training.train_function(model, chosen)
         return model.train_function
+
+    def around_call(self, model: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if is_planning() or backends.tapes().will_differentiate():
+            return self._taped(call, model, args, kwargs)
+        return call(*args, **kwargs)
+
+    def _eager_if_need_be(self, planned: PlannedFunction) -> Callable[[Any], Any]:
+        """`run_eagerly` may be there for debugging, or because the step cannot be traced."""
+        step: Callable[[Any], Any] = planned
+
+        def run(data: Any) -> Any:
+            nonlocal step
+            try:
+                logs = step(data)
+            except TraceError as error:
+                self._warn(
+                    "eager",
+                    f"the training step cannot be traced:{users_line(error)}\nIt runs eagerly, and "
+                    "only the model's call is limited, so the budget is not guaranteed.",
+                )
+                step = planned.fn
+                return step(data)
+            self._warn("eager", "a plan needs a graph, so training runs without run_eagerly.")
+            return logs
+
+        return run
 
 
 def limit(
@@ -46,19 +80,25 @@ def limit(
     cuts: Sequence[str] | None = None,
     microbatch: int | str | None = None,
 ) -> Model:
-    """Make `fit` and `train_on_batch` keep within `budget`, with the same results.
+    """Make `fit`, `train_on_batch` and calls under a tape keep within `budget`.
 
+    The results stay the same. `cuts` names layers whose outputs are cut points (see `cut`).
     Call it before or after `compile`; a second call replaces the first. Returns the same model.
     A budget that cannot be met raises BudgetError at the first step, before any weight changes.
     """
-    options = check_options(budget, recompute, swap=swap, cuts=cuts, microbatch=microbatch)
+    options = check_options(budget, recompute, swap=swap, microbatch=microbatch)
     training.check_supported(model)
     if not getattr(type(model), _HOOK).__module__.startswith(("keras.", "tf_keras.")):
         raise UnsupportedError(
             f"{type(model).__name__} overrides {_HOOK}, which lowtide.limit would bypass. Move "
             "that logic into train_step, or wrap your own step in lowtide.function."
         )
-    vars(model).update({_HOOK: _Limit(model, options), "train_function": None})
+    cut_names = check_names(model, cuts)
+    if cut_names and recompute is False:
+        raise ValueError("cuts= asks for blocks to be recomputed, which recompute=False forbids.")
+    hook = _Limit(unlimit(model), options, cut_names)
+    vars(model).update({_HOOK: hook, "train_function": None})
+    set_own_call(model, wrapped_call(model, hook.around_call))
     return model
 
 
@@ -67,7 +107,7 @@ def unlimit(model: Model) -> Model:
     if not training.is_model(model):
         raise TypeError(f"Expected a Keras model, not {type(model).__name__}.")
     if isinstance(vars(model).get(_HOOK), _Limit):
-        del vars(model)[_HOOK]
+        set_own_call(model, vars(model).pop(_HOOK).earlier_call)
         vars(model)["train_function"] = None
     return model
 
@@ -91,11 +131,12 @@ def example_step(
             "Build it first, for example by calling it once: model(x[:1])."
         )
     hook = vars(model).get(_HOOK)
-    options = hook.options if isinstance(hook, _Limit) else Options(Budget("auto"))
+    hook = hook if isinstance(hook, _Limit) else _Limit(model, Options(Budget("auto")), ())
     data = training.example_batch(model, x, y, sample_weight)
     with training.spare_optimizer(model), training.seeds_restored(model):
-        yield _planned(model, options), data
+        yield _planned(model, hook.options, hook.cut_names), data
 
 
-def _planned(model: Any, options: Options) -> PlannedFunction:
-    return PlannedFunction(training.single_step(model), options, backends.load("tensorflow"))
+def _planned(model: Any, options: Options, cut_names: Sequence[str]) -> PlannedFunction:
+    step = training.single_step(model, lambda: marked(sublayers(model, recursive=True), cut_names))
+    return PlannedFunction(step, options, backends.load("tensorflow"))

@@ -4,7 +4,7 @@ import itertools
 import random
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any, cast
 
@@ -13,14 +13,31 @@ import numpy as np
 from lowtide.errors import UnsupportedError
 
 
+def _packages() -> list[ModuleType]:
+    return [sys.modules[name] for name in ("keras", "tf_keras") if name in sys.modules]
+
+
 def library(model: Any) -> ModuleType | None:
     """The Keras package whose model this is."""
-    modules = (sys.modules.get(name) for name in ("keras", "tf_keras"))
-    return next((module for module in modules if module and isinstance(model, module.Model)), None)
+    return next((keras for keras in _packages() if isinstance(model, keras.Model)), None)
 
 
 def is_model(target: Any) -> bool:
     return library(target) is not None
+
+
+def is_layer(target: Any) -> bool:
+    return any(isinstance(target, keras.layers.Layer) for keras in _packages())
+
+
+def package_of_symbol(leaf: Any) -> ModuleType | None:
+    """The Keras package, if `leaf` is a tensor of a Functional model under construction."""
+    kind = type(leaf)
+    return (
+        sys.modules[kind.__module__.partition(".")[0]]
+        if kind.__name__.endswith("KerasTensor")
+        else None
+    )
 
 
 def is_legacy(model: Any) -> bool:
@@ -55,12 +72,13 @@ def check_supported(model: Any) -> None:
         )
 
 
-def single_step(model: Any) -> Callable[[Any], Any]:
-    """What Keras itself would trace for one batch."""
+def single_step(model: Any, around: Callable[[], Any] = nullcontext) -> Callable[[Any], Any]:
+    """What Keras itself would trace for one batch, inside the context `around()`."""
     import tensorflow as tf
 
     def step(data: Any) -> Any:
-        return model.distribute_strategy.run(model.train_step, args=(data,))
+        with around():
+            return model.distribute_strategy.run(model.train_step, args=(data,))
 
     def counted_step(data: Any) -> Any:
         logs = step(data)

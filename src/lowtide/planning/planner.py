@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from lowtide.graph import Graph
+from lowtide.planning.cuts import repeats_for_cuts
 from lowtide.planning.ordering import frugal_order, simulate_plain
 from lowtide.planning.pool import likely_peak, safe_peak
-from lowtide.planning.schedule import Schedule, with_frees
+from lowtide.planning.schedule import Schedule, runs, with_frees
 from lowtide.planning.search import descend, reclaim
 from lowtide.planning.simulator import Simulation, simulate
 from lowtide.planning.stages import Recompute, Stages, expand, make_stages
@@ -25,6 +26,17 @@ class Plan:
     simulation: Simulation
     peak: int
     """The simulated peak plus what the allocator may add to it."""
+
+    @property
+    def repeats(self) -> int:
+        """How many runs of an operation are not its first."""
+        order = runs(self.schedule)
+        return len(order) - len(set(order))
+
+    def extra_time(self, graph: Graph) -> float:
+        """As a share of the plain step's."""
+        cost = graph.plain.cost
+        return max(0.0, self.simulation.cost / cost - 1) if cost else 0.0
 
 
 class Planner:
@@ -80,12 +92,18 @@ class Planner:
 
     @cached_property
     def _search(self) -> Iterator[tuple[int, list[int]]]:
-        return _drafts(Timeline(self._stages), (SLOWEST - 1) * self.graph.cost)
+        timeline = Timeline(self._stages)
+        timeline.edit(self._requested, [])
+        return _drafts(timeline, (SLOWEST - 1) * self.graph.cost)
+
+    @cached_property
+    def _requested(self) -> list[int]:
+        return repeats_for_cuts(self._stages)
 
     def _plan(self, index: int) -> Plan:
         if index not in self._plans:
             timeline = Timeline(self._stages, self._drafts[index][1])
-            reclaim(timeline)
+            reclaim(timeline, {key % timeline.n for key in self._requested})
             schedule = with_frees(self.graph, expand(self._stages, timeline.during))
             simulation = simulate(self.graph, schedule)
             peak = max(simulation.peak, self.graph.resident + self._drafts[index][0])

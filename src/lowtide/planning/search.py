@@ -9,7 +9,7 @@ about optimality. It never sees the budget, so every budget picks from the same 
 
 import heapq
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -56,12 +56,20 @@ def descend(timeline: Timeline, cost_limit: float) -> Iterator[int]:
         yield peak
 
 
-def reclaim(timeline: Timeline) -> None:
-    """Drop the repeated runs that the current peak does not need, dearest first."""
+def reclaim(timeline: Timeline, requested: Container[int] = ()) -> None:
+    """Drop the repeated runs that the current peak does not need, dearest first.
+
+    Operations in `requested` keep their last repeat.
+    """
     if not timeline.n:
         return
     peak = timeline.profile().max()
     repeats = [key for keys in timeline.runs for key in keys[1:]]
+    repeats = [
+        k
+        for k in repeats
+        if k % timeline.n not in requested or k != timeline.runs[k % timeline.n][-1]
+    ]
     repeats.sort(key=lambda key: (-timeline.stages[key % timeline.n].cost, -key))
     for key in repeats:
         if key in timeline.runs[key % timeline.n][1:]:

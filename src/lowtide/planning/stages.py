@@ -43,6 +43,7 @@ class Stages:
     """The stage that makes each buffer."""
     results: tuple[int, ...]
     """Buffers that outlive the step."""
+    cuts: tuple[int, ...]
 
 
 def make_stages(graph: Graph, order: list[int], recompute: Recompute) -> Stages:
@@ -97,12 +98,12 @@ def make_stages(graph: Graph, order: list[int], recompute: Recompute) -> Stages:
                 movable=not op.effect and index not in awaited and outputs == op.outputs,
             )
         )
-    return Stages(graph, order, stages, maker, buffers(graph.outputs))
+    return Stages(graph, order, stages, maker, buffers(graph.outputs), buffers(graph.cuts))
 
 
 def _constraints(graph: Graph) -> tuple[set[int], set[int]]:
     """Buffers that must be made only once, and operations that must run in their place."""
-    pinned: set[int] = set()
+    pinned = set(graph.cuts)
     awaited = {other for op in graph.ops for other in op.after}
     for index, op in enumerate(graph.ops):
         views = [graph.root[v] for v in op.outputs if graph.root[v] != v]

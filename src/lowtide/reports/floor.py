@@ -7,9 +7,17 @@ from lowtide.errors import BudgetError
 from lowtide.planning.planner import SLOWEST, Planner
 
 
-def budget_error(planner: Planner, budget: int, minimum: int) -> BudgetError:
+def budget_error(
+    planner: Planner, budget: int, minimum: int, outside: int = 0, waiting: tuple[int, int] = (0, 0)
+) -> BudgetError:
+    """`outside` bytes of both figures are no part of the budget.
+
+    `waiting` is the number of calls that await a backward pass, and the bytes that they hold.
+    """
     graph, plan = planner.graph, planner.smallest()
-    parts = [f"{format_bytes(graph.resident)} of weights, optimizer state and inputs"]
+    rounding = minimum - plan.simulation.peak - waiting[1]
+    budget, minimum, resident = budget - outside, minimum - outside, graph.resident - outside
+    parts = [f"{format_bytes(resident)} of weights, optimizer state and inputs"] if resident else []
     remedies = ["a smaller batch or input", "mixed precision"]
     if plan.simulation.peak_step >= 0:
         op = graph.ops[plan.schedule[plan.simulation.peak_step].target]
@@ -25,9 +33,17 @@ def budget_error(planner: Planner, budget: int, minimum: int) -> BudgetError:
                 reason = f"is ruled out by recompute={planner.recompute!r}"
                 remedies.insert(0, "recompute=True")
             parts.append(f"{format_bytes(kept)} of other tensors; recomputing more {reason}")
-    if minimum > plan.simulation.peak:
-        parts.append(f"{format_bytes(minimum - plan.simulation.peak)} for the allocator's rounding")
-    if graph.resident > min(budget, minimum / 2):
+    if rounding > 0:
+        parts.append(f"{format_bytes(rounding)} for the allocator's rounding")
+    if waiting[0]:
+        parts.append(
+            f"{format_bytes(waiting[1])} of inputs and gradients for {waiting[0]} earlier calls "
+            "that await their backward pass; each further call adds to that"
+        )
+        remedies.insert(0, "fewer calls under one tape")
+    if graph.cuts:
+        remedies.insert(0, "fewer cut points, which are always kept")
+    if resident > min(budget, minimum / 2):
         remedies[:0] = ["an optimizer with less state (such as SGD)", "frozen or smaller layers"]
     message = (
         f"This step cannot run in {format_bytes(budget)}. The smallest budget that works is "

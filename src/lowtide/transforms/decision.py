@@ -1,12 +1,12 @@
 """Turns a budget into bytes, and decides between the plain step and a plan."""
 
+import sys
 from dataclasses import dataclass
 
 from lowtide.backends.protocol import Backend, Program, Trace
 from lowtide.budget import format_bytes
 from lowtide.notices import progress
 from lowtide.planning.planner import Plan, Planner
-from lowtide.planning.schedule import runs
 from lowtide.reports.floor import budget_error
 from lowtide.reports.report import Report
 from lowtide.transforms.options import Options
@@ -29,26 +29,13 @@ class Decision:
         return self.plan.peak if self.plan else self.plain_peak
 
     @property
-    def extra_time(self) -> float:
-        cost = self.trace.graph.plain.cost
-        return max(0.0, self.plan.simulation.cost / cost - 1) if self.plan and cost else 0.0
-
-    @property
     def recomputed(self) -> int:
-        order = runs(self.plan.schedule) if self.plan else []
-        return len(order) - len(set(order))
+        return self.plan.repeats if self.plan else 0
 
     def program(self, stream: int) -> Program:
         if self.plan is None:
             return self.trace.plain(stream)
         return self.trace.emit(self.plan.schedule, self.limit or self.plan.peak, stream)
-
-    def headline(self) -> str:
-        budget = "" if self.limit is None else f" (budget {format_bytes(self.limit)})"
-        return (
-            f"estimated peak {format_bytes(self.plain_peak)} -> {format_bytes(self.peak)}{budget}, "
-            f"about {self.extra_time:.0%} more time a step"
-        )
 
     def report(self) -> Report:
         graph = self.trace.graph
@@ -58,7 +45,7 @@ class Decision:
             peak=self.peak,
             resident=graph.resident,
             minimum=_minimum(self.planner, self.plain_peak),
-            extra_time=self.extra_time,
+            extra_time=self.plan.extra_time(graph) if self.plan else 0.0,
             planned=self.plan is not None,
             operations=len(graph.ops),
             recomputed=self.recomputed,
@@ -76,8 +63,10 @@ def decide(backend: Backend, trace: Trace, options: Options, granted: int = 0) -
     known_peak = trace.plain_peak()
     plain_peak = known_peak or planner.plain_peak
     budget, resident = options.budget, trace.graph.resident
+    optional = not trace.graph.cuts  # cut points apply even where the plain step would fit
     if budget.kind == "none":
-        return Decision(trace, planner, plain_peak, None, None)
+        plan = None if optional else plan_within(planner, sys.maxsize)
+        return Decision(trace, planner, plain_peak, None, plan)
     if budget.kind == "auto":
         limit = backend.available(resident)
     elif budget.kind == "min":
@@ -86,22 +75,30 @@ def decide(backend: Backend, trace: Trace, options: Options, granted: int = 0) -
         limit = int(budget.amount * (plain_peak if budget.kind == "share" else 1))
     limit = max(limit, granted)
     certain = known_peak or (budget.kind, budget.amount) == ("share", 1)
+    margin = 0 if certain else (plain_peak - resident) * _PLAIN_MARGIN
     plan = None
-    if plain_peak + (0 if certain else (plain_peak - resident) * _PLAIN_MARGIN) > limit:
-        with progress() as show:
-            plan = planner.within(
-                limit, lambda peak: show(f"planning: {format_bytes(peak)} of {format_bytes(limit)}")
-            )
-        if plan is None and plain_peak > limit:
+    if plain_peak + margin > limit or not optional:
+        plan = plan_within(planner, limit)
+        if plan is None and (plain_peak > limit or not optional):
             raise budget_error(planner, limit, _minimum(planner, plain_peak))
-    return Decision(
-        trace, planner, plain_peak, limit, plan if plan and plan.peak < plain_peak else None
-    )
+        if plan and plan.peak >= plain_peak and optional:
+            plan = None
+    return Decision(trace, planner, plain_peak, limit, plan)
+
+
+def plan_within(planner: Planner, limit: int) -> Plan | None:
+    with progress() as show:
+        goal = format_bytes(limit)
+        return planner.within(limit, lambda peak: show(f"planning: {format_bytes(peak)} of {goal}"))
+
+
+def smallest_plan(planner: Planner) -> Plan:
+    with progress() as show:
+        return planner.smallest(
+            lambda peak: show(f"seeking the smallest plan: {format_bytes(peak)}")
+        )
 
 
 def _minimum(planner: Planner, plain_peak: int) -> int:
-    with progress() as show:
-        plan = planner.smallest(
-            lambda peak: show(f"seeking the smallest plan: {format_bytes(peak)}")
-        )
-    return max(1, min(plan.peak, plain_peak))
+    smallest = smallest_plan(planner).peak
+    return smallest if planner.graph.cuts else max(1, min(smallest, plain_peak))

@@ -10,15 +10,15 @@ from dataclasses import replace
 from typing import Any, overload
 
 from lowtide import backends
-from lowtide.backends.protocol import Backend, Call
+from lowtide.backends.protocol import Backend, Call, Trace
 from lowtide.budget import BudgetLike, format_bytes
 from lowtide.notices import Warner, say
 from lowtide.planning.stages import Recompute
+from lowtide.reports.status import headline, warn_of_guesses, warn_of_idle_cuts
 from lowtide.transforms.decision import Decision, decide
-from lowtide.transforms.options import Options, check_options
-from lowtide.transforms.plans import CAPACITY, Entry, Plans
-
-_GUESSES_NAMED = 3
+from lowtide.transforms.options import Options, check_options, decorator_arguments
+from lowtide.transforms.plans import CAPACITY, Entry, Plans, shared_shapes
+from lowtide.transforms.tracing import planning
 
 
 class PlannedFunction:
@@ -34,7 +34,8 @@ class PlannedFunction:
         wants_xla: bool = False,
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self.fn, self.options, self.plans = fn, options, Plans()
+        self.fn, self.options = fn, options
+        self.plans: Plans[Entry] = Plans()
         self._backend, self._wants_xla = backend, wants_xla
         self._warn = Warner()
         self._lock = threading.RLock()
@@ -57,24 +58,30 @@ class PlannedFunction:
             self._backend = backends.choose((args, kwargs), _names_used_by(self.fn))
         return self._backend
 
+    def trace(self, backend: Backend, call: Call, repeatable: bool = False) -> Trace:
+        with planning():
+            return backend.trace(self.fn, call, repeatable)
+
     def _shared_entry(self, backend: Backend, call: Call) -> Entry | None:
         """One plain program for all the shapes that have ample room."""
-        shapes = self.plans.shared_shapes(call)
+        shapes = shared_shapes(self.plans.related(call), call)
         if shapes is None:
             return None
         call = replace(call, shapes=shapes)
         if self.plans.get(call) is None:
-            self.plans.add(call, Entry(backend.any_size(self.fn, call, self.plans.made)))
+            with planning():
+                program = backend.any_size(self.fn, call, self.plans.next_stream())
+            self.plans.add(call, Entry(program))
         return self.plans.get(call)
 
     def _add_plan(self, backend: Backend, call: Call) -> Entry:
         related = self.plans.related(call).values()
         granted = max((entry.limit for entry in related), default=0)
-        decision = decide(backend, backend.trace(self.fn, call), self.options, granted)
+        decision = decide(backend, self.trace(backend, call), self.options, granted)
         graph = decision.trace.graph
         self._announce(backend, decision, max((entry.plain_peak for entry in related), default=0))
         entry = Entry(
-            program=decision.program(stream=self.plans.made),
+            program=decision.program(stream=self.plans.next_stream()),
             limit=decision.limit or sys.maxsize,
             resident=graph.resident,
             plain_peak=decision.plain_peak,
@@ -93,19 +100,13 @@ class PlannedFunction:
     def _announce(self, backend: Backend, decision: Decision, largest_so_far: int) -> None:
         if self._wants_xla and not backend.compiles():
             self._warn("xla", "XLA would undo the plan, so this step runs without jit_compile.")
-        guesses = decision.trace.graph.guesses
-        if guesses and decision.limit is not None:
-            more = len(guesses) - _GUESSES_NAMED
-            self._warn(
-                "guesses",
-                "the peak rests on estimates of what is known only at run time: "
-                + "; ".join(guesses[:_GUESSES_NAMED])
-                + (f"; and {more} more." if more > 0 else "."),
-            )
+        if decision.limit is not None:
+            warn_of_guesses(self._warn, decision.trace.graph)
+        warn_of_idle_cuts(self._warn, decision.trace.graph, decision.plan)
         if decision.plain_peak <= largest_so_far:
             return
         if decision.plan:
-            say(decision.headline())
+            say(headline(decision.trace.graph, decision.plain_peak, decision.plan, decision.limit))
         elif self.options.budget.kind == "min":
             self._warn(
                 "nothing",
@@ -175,14 +176,11 @@ def function(
     `@function`, `@function("2GB")` or `@function(budget="2GB")`. `backend` is "tensorflow"
     or "jax", for when the arguments and the code do not show which.
     """
-    if fn is not None and not callable(fn):
-        if budget != "auto":
-            raise TypeError(f"lowtide.function needs something to call, not {fn!r}.")
-        fn, budget = None, fn
+    target, budget = decorator_arguments("function", fn, budget, "auto")
     options = check_options(budget, recompute, swap=swap)
     chosen = None if backend is None else backends.load(backend)
 
     def decorate(fn: Callable[..., Any]) -> PlannedFunction:
         return PlannedFunction(fn, options, chosen, wants_xla=bool(jit_compile))
 
-    return decorate if fn is None else decorate(fn)
+    return decorate if target is None else decorate(target)

@@ -26,3 +26,14 @@ def check_options(budget: BudgetLike, recompute: Recompute, **unavailable: Any) 
                 "Leave it out; the budget is then met by recomputing."
             )
     return Options(parsed, recompute)
+
+
+def decorator_arguments(
+    name: str, fn: Any, budget: BudgetLike, default: BudgetLike
+) -> tuple[Any, BudgetLike]:
+    """In `@transform("2GB")` the budget stands where the function would."""
+    if fn is None or callable(fn):
+        return fn, budget
+    if budget != default:
+        raise TypeError(f"lowtide.{name} needs something to call, not {fn!r}.")
+    return None, fn

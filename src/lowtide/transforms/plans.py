@@ -1,15 +1,18 @@
 """The plans that a function has made, one for each kind and shape of call, and only so many."""
 
+import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from lowtide.backends.protocol import Call, Program
 from lowtide.backends.statics import when_dead
 
 CAPACITY = 32
+
+Item = TypeVar("Item")
 
 # From this many shapes on, a call with ample room is no longer traced for its own shape.
 _MANY_SHAPES = 8
@@ -26,23 +29,27 @@ class Entry:
     """Whether its peak rests on sizes that are known only at run time."""
 
 
-class Plans:
+class Plans(Generic[Item]):
     def __init__(self) -> None:
-        self.made = 0
+        self.next_stream = itertools.count().__next__
+        """A number for each program's random draws, so that none repeats another's."""
         self.evicted = 0
-        self._entries: OrderedDict[tuple[Hashable, Any], tuple[Entry, list[Any]]] = OrderedDict()
+        self._entries: OrderedDict[tuple[Hashable, Any], tuple[Item, list[Any]]] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def get(self, call: Call) -> Entry | None:
+    def shapes_met(self) -> int:
+        return len({shapes for _, shapes in self._entries})
+
+    def get(self, call: Call) -> Item | None:
         key = call.kind, call.shapes
         if key not in self._entries:
             return None
         self._entries.move_to_end(key)
         return self._entries[key][0]
 
-    def add(self, call: Call, entry: Entry) -> None:
+    def add(self, call: Call, entry: Item) -> None:
         key = call.kind, call.shapes
 
         def forget() -> None:
@@ -50,28 +57,28 @@ class Plans:
 
         # A plan holds its model's weights, so it must go when the model does.
         self._entries[key] = entry, when_dead(call.kind, forget)
-        self.made += 1
         if len(self._entries) > CAPACITY:
             self._entries.popitem(last=False)
             self.evicted += 1
 
-    def related(self, call: Call) -> dict[Any, Entry]:
+    def related(self, call: Call) -> dict[Any, Item]:
         """The entries for the same kind of call, by shapes."""
         entries = list(self._entries.items())
         return {shapes: entry for (kind, shapes), (entry, _) in entries if kind == call.kind}
 
-    def shared_shapes(self, call: Call) -> tuple[tuple[int | None, ...], ...] | None:
-        """After many shapes, if one shows that `call` must fit: None for each size that varies."""
-        related = self.related(call)
-        if len(related) < _MANY_SHAPES or not any(
-            _has_ample_room(entry, _growth(shapes, call.shapes))
-            for shapes, entry in related.items()
-        ):
-            return None
-        return tuple(
-            tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
-            for shapes in zip(call.shapes, *related, strict=True)
-        )
+
+def shared_shapes(
+    related: dict[Any, Entry], call: Call
+) -> tuple[tuple[int | None, ...], ...] | None:
+    """After many shapes, if one shows that `call` must fit: None for each size that varies."""
+    if len(related) < _MANY_SHAPES or not any(
+        _has_ample_room(entry, _growth(shapes, call.shapes)) for shapes, entry in related.items()
+    ):
+        return None
+    return tuple(
+        tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
+        for shapes in zip(call.shapes, *related, strict=True)
+    )
 
 
 def _has_ample_room(entry: Entry, growth: float) -> bool:

@@ -1,7 +1,7 @@
 """Traces a function, and turns the trace into programs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -9,20 +9,27 @@ import numpy as np
 import tensorflow as tf
 
 from lowtide.backends.protocol import Call, Program
-from lowtide.backends.tensorflow import devices, functions, nodes, private, shapes
+from lowtide.backends.tensorflow import functions, nodes, private
 from lowtide.backends.tensorflow.emit import Emitter
 from lowtide.backends.tensorflow.functions import Assembler
-from lowtide.backends.tensorflow.lowering import Argument, Context, Lowered, lower
-from lowtide.backends.tensorflow.optimize import argument_type, optimize
-from lowtide.backends.tensorflow.peephole import polish
-from lowtide.backends.tensorflow.shapes import Spec
+from lowtide.backends.tensorflow.lowering import Lowered
+from lowtide.backends.tensorflow.prepare import prepare
+from lowtide.backends.tensorflow.tape import forbid_gradient
 from lowtide.backends.tracing import trace_error
 from lowtide.errors import UnsupportedError
 from lowtide.graph import Graph
-from lowtide.graph.rewrites import simplify
 from lowtide.planning.schedule import Schedule, runs
 
 _NEEDS_A_VALUE = ("symbolic tf.Tensor", "symbolic `tf.Tensor`", "SymbolicTensor", "eager execution")
+
+
+def concrete_function(flat: Callable[..., Any], call: Call) -> Any:
+    """Trace a function of the call's tensors."""
+    specs = [
+        tf.TensorSpec(None if tensor.shape.rank is None else shape, tensor.dtype)
+        for tensor, shape in zip(call.tensors, call.shapes, strict=True)
+    ]
+    return tf.function(flat, autograph=False).get_concrete_function(*specs)
 
 
 def trace(fn: Callable[..., Any], call: Call, repeatable: bool = False) -> "Trace":
@@ -31,12 +38,8 @@ def trace(fn: Callable[..., Any], call: Call, repeatable: bool = False) -> "Trac
         return converted(*args, **kwargs)
 
     converted = private.with_autograph(fn)
-    specs = [
-        tf.TensorSpec(None if tensor.shape.rank is None else shape, tensor.dtype)
-        for tensor, shape in zip(call.tensors, call.shapes, strict=True)
-    ]
     try:
-        concrete = tf.function(flat, autograph=False).get_concrete_function(*specs)
+        concrete = concrete_function(flat, call)
     except Exception as error:
         reason = next((line for line in str(error).splitlines() if _needs_a_value(line)), None)
         if reason is None:
@@ -68,7 +71,6 @@ class _Variable:
 class Trace:
     def __init__(self, concrete: Any, repeatable: bool) -> None:
         self.concrete = concrete
-        self.device = devices.current()
         self._repeatable = repeatable
         self._traced = concrete.graph.as_graph_def(add_shapes=True)
         self._arguments = [tensor.op.name for tensor in concrete.inputs]
@@ -118,42 +120,26 @@ class Trace:
 
     @cached_property
     def _optimized(self) -> tuple[Lowered, nodes.Library]:
-        keep = [*(name for name, _ in self._results), *self._effects]
-        graph_def, inferred = optimize(self._traced, self.concrete.inputs, keep, self.device)
-        order = [proto.name for proto in self._traced.node]
-        body = nodes.graph_body(graph_def, self._arguments, self._results, order)
-        library = nodes.library_of(graph_def)
-        # Bodies as traced still carry their shapes, so sizes are read from those.
-        context = Context(self.device, library | nodes.library_of(self._traced))
-        arguments = [self._describe(tensor, context) for tensor in self.concrete.inputs]
-        original = lower(body, arguments, inferred, context).graph
-        lowered = lower(polish(body, inferred, keep), arguments, inferred, context)
-        graph = replace(simplify(lowered.graph), original=original, guesses=original.guesses)
-        return replace(lowered, graph=graph), library
-
-    def _describe(self, tensor: tf.Tensor, context: Context) -> Argument:
-        dtype, shape, resource = argument_type(tensor)
-        dims = shapes.dims_of(shape)
-        if not shapes.is_known(dims):
-            context.guesses.append(f"the size of {tensor.op.name} (its unknown axes count as 1)")
-        return Argument(Spec(dtype, shapes.estimate("", dims, (), {})), resource)
+        return prepare(self.concrete, self.concrete.inputs, self._traced)
 
     def _program(self, function: private.Function) -> Program:
         concrete = self.concrete
 
         def program(tensors: Sequence[tf.Tensor]) -> Any:
             inputs = [*tensors, *concrete.captured_inputs]
-            outputs = function([tf.convert_to_tensor(tensor) for tensor in inputs])
+            inputs = [tf.convert_to_tensor(tensor) for tensor in inputs]
+            outputs = function(inputs)
             for output, traced in zip(outputs, concrete.outputs, strict=True):
                 output.set_shape(traced.shape)
-            private.record_operation(outputs, inputs, concrete.graph.variables, _no_gradient)
+            private.variables_accessed(concrete.graph.variables)
+            forbid_gradient(outputs, inputs, _no_gradient)
             return concrete.function_type.pack_output(outputs)
 
         return program
 
 
-def _no_gradient(*_: Any) -> Any:
-    raise UnsupportedError(
+def _no_gradient() -> Exception:
+    return UnsupportedError(
         "A gradient was asked for through lowtide.function, whose budget covers only what runs "
         "inside it. Move the tape and its gradient() call into the function."
     )

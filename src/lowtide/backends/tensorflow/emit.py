@@ -37,12 +37,17 @@ class Emitter:
         for value in values:
             self.assembler.result(self.tensors[value], self.lowered.spec(value).dtype)
 
-    def run(self, index: int) -> None:
+    def awaited(self, index: int) -> list[str]:
+        """The nodes in this function that an operation must follow."""
+        others = self.lowered.graph.ops[index].after
+        return [self._first_run[other] for other in others if other in self._first_run]
+
+    def run(self, index: int, after: Iterable[str] = ()) -> None:
         graph = self.lowered.graph
         op = graph.ops[index]
         template = self.lowered.body.nodes[op.source].proto
         inputs = [self.tensors[value] for value in op.inputs]
-        after = [self._first_run[other] for other in op.after if other in self._first_run]
+        after = [*after, *self.awaited(index)]
         paced = graph.is_paced(op)
         if paced and self.previous:
             gated = [p for p, value in enumerate(op.inputs) if graph.large[value]]
@@ -51,7 +56,7 @@ class Emitter:
             if not inputs:
                 after += self.previous
         proto = self.assembler.add(template, inputs, after)
-        if op.role:
+        if op.role in ("sum", "concat"):
             proto.attr["N"].i = len(inputs) - op.settings
         if op.role == "sum" and op.reuses:  # AddN does not work in place
             proto.op = "AddV2"

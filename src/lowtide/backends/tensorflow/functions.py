@@ -52,11 +52,11 @@ class Assembler:
     def tensors(self, proto: Any) -> list[str]:
         return [f"{proto.name}:{label}" for label, _ in nodes.outputs(proto, self.library)]
 
-    def finish(self, stream: int, optimize: bool) -> private.Function:
+    def finish(self, stream: int, optimize: bool, inline: bool = False) -> private.Function:
         """Register the function, with private copies of the functions that it calls."""
         self.definition.signature.name = f"step{self._suffix}"
         self.definition.signature.is_stateful = True
-        self.definition.attr["_noinline"].b = True
+        self.definition.attr["_noinline"].b = not inline
         bodies = []
         for name in nodes.called_functions(self.definition.node_def, self.library):
             bodies.append(private.FunctionDef())

@@ -1,5 +1,6 @@
 """Turns TensorFlow nodes into the framework-free graph."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,6 +20,7 @@ _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape
 _SPARSE = ("ResourceGather", "ResourceScatter", "ResourceSparse")
 _HIDDEN_EFFECTS = ("PyFunc", "Inplace")
 _INTEGERS = (tf.int32.as_datatype_enum, tf.int64.as_datatype_enum)
+_GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients)(_\d+)?/")
 _CONSTANT_ELEMENTS = 16
 _NOTABLE_BYTES = 32 * 1024
 
@@ -42,6 +44,8 @@ class Lowered:
     """The value for each of the body's arguments."""
     specs: list[Spec]
     """`Value.source` indexes these."""
+    storage: dict[int, int]
+    """For each resource handle, the value that it refers to."""
     constants: dict[int, Any]
     stored: set[int]
     """The values that tensor lists and optionals keep alive."""
@@ -74,7 +78,9 @@ def lower(
         pooled=context.device.pooled,
         guesses=tuple(dict.fromkeys(context.guesses)),
     )
-    return Lowered(graph, body, handles, builder.specs, builder.constants, builder.stored)
+    return Lowered(
+        graph, body, handles, builder.specs, builder.storage, builder.constants, builder.stored
+    )
 
 
 class _Builder:
@@ -89,6 +95,7 @@ class _Builder:
         self.storage: dict[int, int] = {}  # resource handle -> what it refers to
         self.stored: set[int] = set()
         self.used: set[Port] = set()
+        self.backward: set[int] = set()
         self.sparse: set[int] = set()
         self.constants: dict[int, Any] = {}
         self.estimated: set[int] = set()
@@ -161,6 +168,11 @@ class _Builder:
         )
         reads, writes = self._resources(node, inputs) if effect else ((), ())
         self.indices[node.name] = index
+        backward = bool(_GRADIENT_SCOPE.search(node.name)) or not self.backward.isdisjoint(inputs)
+        # Constants and shapes may be shared with the forward pass.
+        self.backward.update(
+            v for v in outputs if backward and inputs and self.specs[v].dtype not in _INTEGERS
+        )
         self.ops.append(
             Op(
                 name=node.name,
@@ -174,6 +186,7 @@ class _Builder:
                 writes=writes,
                 after=tuple(self.indices[name] for name in node.after if name in self.indices),
                 heavy=kernel.heavy,
+                backward=backward,
                 source=index,
                 **self._role(node, inputs, made),
             )
@@ -213,6 +226,8 @@ class _Builder:
         return [None] * len(made) if shared is None else [inputs[position] for position in shared]
 
     def _role(self, node: Node, inputs: list[int], made: list[Spec]) -> dict[str, Any]:
+        if nodes.is_cut(node.proto):
+            return {"role": "cut"}
         if node.op == "AddN" and made[0].dtype != VARIANT:
             return {"role": "sum"}
         if node.op == "ConcatV2" and (axis := self.constants.get(inputs[-1])) is not None:

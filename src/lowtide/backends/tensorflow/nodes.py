@@ -4,6 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import tensorflow as tf
+
+from lowtide.backends.protocol import CUT
 from lowtide.backends.tensorflow import private
 from lowtide.graph.dependencies import depth_first
 
@@ -37,6 +40,18 @@ class Body:
     nodes: list[Node]
     arguments: list[str]
     results: list[Port]
+
+
+def new_node(name: str, op: str, **attributes: Any) -> Any:
+    return tf.compat.v1.NodeDef(name=name, op=op, attr=attributes)
+
+
+def attribute_type(dtype: Any) -> Any:
+    return tf.compat.v1.AttrValue(type=tf.as_dtype(dtype).as_datatype_enum)
+
+
+def is_cut(proto: Any) -> bool:
+    return bool(proto.op == "Identity" and proto.name.rpartition("/")[2].startswith(CUT))
 
 
 def parse_port(text: str) -> Port:

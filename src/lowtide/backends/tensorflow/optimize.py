@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from lowtide.backends.tensorflow import inference, private
 from lowtide.backends.tensorflow.devices import Device
+from lowtide.backends.tensorflow.nodes import is_cut
 from lowtide.backends.tensorflow.shapes import is_known
 from lowtide.errors import UnsupportedError
 
@@ -27,6 +28,10 @@ def optimize(
         if (index := placeholders.get(proto.name)) is not None:
             described = argument_type(inputs[index])
             inference.declare_argument(meta_graph.graph_def, proto, index, *described)
+    functions = meta_graph.graph_def.library.function
+    for protos in (meta_graph.graph_def.node, *(function.node_def for function in functions)):
+        for proto in filter(is_cut, protos):
+            proto.attr["_grappler_do_not_remove"].b = True
     optimized = private.run_grappler(meta_graph, _config(device), default)
     for proto in optimized.node:
         if proto.op in _CYCLIC:

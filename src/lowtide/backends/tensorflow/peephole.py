@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lowtide.backends.tensorflow.nodes import Body, Node, Port
+from lowtide.backends.tensorflow.nodes import Body, Node, Port, attribute_type
 from lowtide.backends.tensorflow.shapes import Dims, is_known
 from lowtide.graph.dependencies import depth_first
 
@@ -86,7 +86,7 @@ class _Editor:
             return _node(node, node.name, op, inputs)
         small = self.narrow[node.name, 0] = self._add(node, op, inputs)
         target = self._constant(node, np.array(shape, np.int32))
-        return _node(node, node.name, "BroadcastTo", [small, target], Tidx=_type(tf.int32))
+        return _node(node, node.name, "BroadcastTo", [small, target], Tidx=attribute_type(tf.int32))
 
     def _with_mask(self, node: Node) -> Node:
         """Keep a byte an element where the backward pass needs only an activation's sign."""
@@ -99,7 +99,7 @@ class _Editor:
         zero = self._constant(node, np.zeros((), dtype.as_numpy_dtype))
         mask = self._add(node, "Greater", [features, zero])
         self.position[mask[0]] = made
-        types = {"SrcT": _type(tf.bool), "DstT": _type(dtype), "T": None}
+        types = {"SrcT": attribute_type(tf.bool), "DstT": attribute_type(dtype), "T": None}
         signs = self._add(node, "Cast", [mask], Truncate=tf.compat.v1.AttrValue(b=False), **types)
         return replace(node, inputs=(gradient, signs))
 
@@ -108,7 +108,7 @@ class _Editor:
 
     def _constant(self, like: Node, value: np.ndarray) -> Port:
         tensor = tf.compat.v1.AttrValue(tensor=tf.make_tensor_proto(value))
-        port = self._add(like, "Const", [], T=None, dtype=_type(value.dtype), value=tensor)
+        port = self._add(like, "Const", [], T=None, dtype=attribute_type(value.dtype), value=tensor)
         self.shapes[port[0]] = [value.shape]
         return port
 
@@ -126,7 +126,3 @@ def _node(like: Node, name: str, op: str, inputs: Sequence[Port], **attributes: 
     given = {key: value for key, value in attributes.items() if value is not None}
     proto = tf.compat.v1.NodeDef(name=name, op=op, device=like.proto.device, attr=given)
     return Node(proto, name, op, tuple(inputs), ())
-
-
-def _type(dtype: Any) -> Any:
-    return tf.compat.v1.AttrValue(type=tf.as_dtype(dtype).as_datatype_enum)

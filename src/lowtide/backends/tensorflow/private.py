@@ -1,26 +1,34 @@
 """Every use of TensorFlow's private interfaces, each with the reason that it is needed."""
 
-from collections.abc import Callable, Sequence
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework import function_pb2
 from tensorflow.core.function.polymorphism import function_type
 from tensorflow.core.protobuf import device_properties_pb2
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.client import device_lib
-from tensorflow.python.eager import context, record
+from tensorflow.python.eager import context, core, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
-from tensorflow.python.framework import op_def_registry
+from tensorflow.python.framework import op_def_registry, ops
 from tensorflow.python.grappler import cluster, item, tf_optimizer
 from tensorflow.python.ops import handle_data_util, resource_variable_ops
+from tensorflow.python.saved_model import save_context
 from tensorflow.python.util import _pywrap_util_port
 
 # GraphDef and NodeDef have public names, but the message for a function has none.
 FunctionDef = function_pb2.FunctionDef
 
 
+@functools.lru_cache(maxsize=4096)
 def op_definition(name: str) -> Any:
     """An operation's signature, or None. Nothing public says what is stateful."""
     return op_def_registry.get(name)
@@ -75,17 +83,221 @@ def with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
     return converted
 
 
+def with_callers_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Convert `fn` if the calling code is being converted, as library code should."""
+    converted: Callable[..., Any] = autograph.tf_convert(fn, ag_ctx.control_status_ctx(), False)
+    return converted
+
+
+def is_saving() -> bool:
+    """An exported graph must hold nothing of ours."""
+    return bool(save_context.in_save_context())
+
+
+# Tapes. The public tf.custom_gradient leaks through a registry, and cannot see closed-over
+# tensors or tell whether anything is watching.
+
+stop_recording = record.stop_recording
+eager_mode = context.eager_mode  # tf.init_scope would also pause the tapes
+is_watched: Callable[[Sequence[tf.Tensor]], bool] = record.should_record_backprop
+gradient_function = ops.get_gradient_function
+
+
+def any_tape() -> bool:
+    return bool(record.could_possibly_record())
+
+
 def record_operation(
-    outputs: Sequence[tf.Tensor],
-    inputs: Sequence[tf.Tensor],
-    variables: Sequence[tf.Variable],
-    backward: Callable[..., Any],
+    outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], backward: Callable[..., Any]
 ) -> None:
-    """Put an operation on the active tapes. tf.custom_gradient leaks through a registry."""
-    if record.could_possibly_record():
-        for variable in variables:
-            resource_variable_ops.variable_accessed(variable)
-        record.record_operation("Lowtide", list(outputs), list(inputs), backward)
+    record.record_operation("Lowtide", list(outputs), list(inputs), backward)
+
+
+def variables_accessed(variables: Sequence[tf.Variable]) -> None:
+    for variable in variables:
+        resource_variable_ops.variable_accessed(variable)
+
+
+def variables_so_far(graph: tf.Graph) -> list[tf.Variable]:
+    """`graph.variables` is filled only once tracing has ended."""
+    return list(graph._watched_variables)
+
+
+def count_tapes(tensors: Sequence[tf.Tensor]) -> int:
+    """How many tapes watch any of `tensors`. Each takes a reference to what it records."""
+
+    def marker(_: Any) -> None: ...
+
+    probe, before = tf.constant(0.0), sys.getrefcount(marker)
+    record_operation([probe], tensors, marker)
+    return sys.getrefcount(marker) - before
+
+
+def set_gradient(op: tf.Operation, gradient: Callable[..., Any]) -> None:
+    op._gradient_function = gradient
+
+
+def op_number(op: tf.Operation) -> int:
+    """The graph's version just after `op` was made."""
+    return int(op._id)
+
+
+def copy_operation(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """The same operation on other inputs, in the current graph and on the current tapes."""
+    attributes = {name: value for name, value in op.node_def.attr.items() if name != "_class"}
+    dtypes = [tensor.dtype for tensor in op.outputs]
+    with tf.device(op.device or None):
+        graph = tf.compat.v1.get_default_graph()
+        twin = graph._create_op_internal(
+            op.type, list(inputs), dtypes, name=f"{op.name}/again", attrs=attributes
+        )
+    twin._gradient_function = op._gradient_function
+    for new, old in zip(twin.outputs, op.outputs, strict=True):
+        new.set_shape(old.shape)
+
+    def backward(*upstream: Any) -> Any:
+        rule = gradient_function(twin)
+        return rule(twin, *upstream) if rule else [None] * len(inputs)
+
+    record_operation(twin.outputs, twin.inputs, backward)
+    return twin
+
+
+# Eager operations. Op callbacks come after the fact, too late to skip a variable's update or to
+# answer in a kernel's place, so TensorFlow's entry points are replaced while a block runs.
+
+
+def is_eager_tensor(value: Any) -> bool:
+    return isinstance(value, ops.EagerTensor)
+
+
+def tensor_id(tensor: tf.Tensor) -> int:
+    """Never reused, and larger for later tensors."""
+    return int(tensor._id)
+
+
+def seed_generator() -> Any:
+    """The random.Random from which eager operations get their seeds, once a seed is set."""
+    return getattr(context.context(), "_rng", None)
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    name: str
+    inputs: Sequence[tf.Tensor]
+    attributes: tuple[Any, ...]
+    """Names and values in turn."""
+    results: int
+    run: Callable[[], list[tf.Tensor]]
+
+
+class _Thread(threading.local):
+    interceptor: Any = None
+    hiding: list[int] | None = None
+    """While outer tapes are paused: how many tapes the block itself has open."""
+
+
+_thread = _Thread()
+_hook_lock = threading.Lock()
+_hook_users = 0
+_originals: dict[str, Callable[..., Any]] = {}
+
+
+def interceptor() -> Any:
+    return _thread.interceptor
+
+
+@contextmanager
+def intercepting(handler: Any) -> Iterator[None]:
+    """Send this thread's eager operations to `handler.execute` and `handler.recorded`."""
+    previous, _thread.interceptor = _thread.interceptor, handler
+    try:
+        with _hooks_installed() if handler else nullcontext():
+            yield
+    finally:
+        _thread.interceptor = previous
+
+
+@contextmanager
+def hidden_from_tapes() -> Iterator[None]:
+    """Like stop_recording, but tapes opened inside work, and outer ones learn of variables."""
+    previous, _thread.hiding = _thread.hiding, [0]
+    try:
+        with record.VariableWatcher() as watcher, stop_recording():
+            yield
+    finally:
+        _thread.hiding = previous
+    variables_accessed(watcher.watched_variables())
+
+
+def _fast_path(*args: Any) -> Any:
+    if _thread.interceptor is None:
+        return _originals["TFE_Py_FastPathExecute"](*args)
+    raise core._FallbackException  # the slow path converts the inputs and calls _execute
+
+
+def _execute(handle: Any, device: str, name: Any, inputs: Any, attributes: Any, count: int) -> Any:
+    def run() -> Any:
+        return _originals["TFE_Py_Execute"](handle, device, name, inputs, attributes, count)
+
+    handler = _thread.interceptor
+    if handler is None or not all(map(is_eager_tensor, inputs)):
+        return run()
+    with intercepting(None), stop_recording():
+        return handler.execute(
+            Operation(tf.compat.as_str(name), inputs, attributes or (), count, run)
+        )
+
+
+def _record(name: str, outputs: Any, inputs: Any, *rest: Any) -> Any:
+    if handler := _thread.interceptor:
+        with intercepting(None):
+            handler.recorded(outputs, inputs)
+    return _originals["TFE_Py_TapeSetRecordOperation"](name, outputs, inputs, *rest)
+
+
+def _counting_tapes(name: str, step: int) -> Callable[..., Any]:
+    def hook(*args: Any) -> Any:
+        if hiding := _thread.hiding:
+            hiding[0] += step
+            resume, pause = (
+                pywrap_tfe.TFE_Py_TapeSetRestartOnThread,
+                pywrap_tfe.TFE_Py_TapeSetStopOnThread,
+            )
+            (resume if hiding[0] > 0 else pause)()
+        return _originals[name](*args)
+
+    return hook
+
+
+_HOOKS: dict[str, Callable[..., Any]] = {
+    "TFE_Py_FastPathExecute": _fast_path,
+    "TFE_Py_Execute": _execute,
+    "TFE_Py_TapeSetRecordOperation": _record,
+    "TFE_Py_TapeSetNew": _counting_tapes("TFE_Py_TapeSetNew", 1),
+    "TFE_Py_TapeSetAdd": _counting_tapes("TFE_Py_TapeSetAdd", 1),
+    "TFE_Py_TapeSetRemove": _counting_tapes("TFE_Py_TapeSetRemove", -1),
+}
+
+
+@contextmanager
+def _hooks_installed() -> Iterator[None]:
+    global _hook_users
+    with _hook_lock:
+        if not _hook_users:
+            _originals.update((name, getattr(pywrap_tfe, name)) for name in _HOOKS)
+            vars(pywrap_tfe).update(_HOOKS)
+        _hook_users += 1
+    try:
+        yield
+    finally:
+        with _hook_lock:
+            _hook_users -= 1
+            if not _hook_users:
+                vars(pywrap_tfe).update(_originals)
+
+
+# Registered functions.
 
 
 class Function:

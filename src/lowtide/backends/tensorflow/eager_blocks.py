@@ -1,0 +1,154 @@
+"""Checkpointing in eager mode: keep a block's inputs, and run its Python again for the gradient."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from lowtide import structure
+from lowtide.backends.protocol import Scene
+from lowtide.backends.tensorflow import private, tape
+from lowtide.backends.tensorflow.journal import Journal, Key, Run, mismatch, outside_name
+from lowtide.backends.tensorflow.tape import Gradient
+
+
+@dataclass(frozen=True)
+class _Link:
+    """Stands for a result of an earlier block, which is made again instead of being kept."""
+
+    block: "_Block"
+    key: Key
+    identity: int
+
+
+Segment = dict[int, _Link]
+"""The results, by tensor id, of blocks that keep only what enters the first of them."""
+
+
+def checkpoint(fn: Callable[..., Any], arguments: Any, scene: Scene, segment: Segment) -> Any:
+    """Call `fn(*args, **kwargs)` for `arguments = (args, kwargs)`, hiding its inside from tapes."""
+    return _Block(fn, arguments, scene, segment).first_run(arguments)
+
+
+class _Block:
+    def __init__(self, fn: Callable[..., Any], arguments: Any, scene: Scene, segment: Segment):
+        leaves, self._outline = structure.flatten(arguments)
+        self._fn, self._scene, self._segment = fn, scene, segment
+        self._leaves = [self._link_or_self(leaf) for leaf in leaves]
+        self._journal: Journal = {}
+        self._taped: tuple[tf.GradientTape, list[tf.Tensor], list[tf.Tensor | None]] | None = None
+
+    def first_run(self, arguments: Any) -> Any:
+        args, kwargs = arguments
+        self._start = private.tensor_id(tf.constant(0))
+        run = Run(self._journal, self._start, {}, again=False)
+        before = _generator_states()
+        with private.hidden_from_tapes(), private.intercepting(run):
+            result = self._fn(*args, **kwargs)
+        changed = zip(before, _generator_states(), strict=True)
+        self._states = [None if _is_same_state(old, new) else old for old, new in changed]
+        made = {key: (private.tensor_id(t), t) for key, t in run.survivors().items()}
+        outputs = {key: t for key, (identity, t) in made.items() if identity in run.dependent}
+        # What the first run cached, the second will use without making it.
+        self._cached = {i: run.names[i] for i, _ in made.values() if i not in run.dependent}
+        sources = [t for t in run.outside.values() if private.is_watched([t])]
+        self._sources = [self._link_if_argument(source) for source in sources]
+        self._keys = list(outputs)
+        segment, self._segment = self._segment, {}
+        if sources:
+            with private.intercepting(None):
+                tape.attach(list(outputs.values()), sources, self._backward)
+            segment.update((made[key][0], _Link(self, key, made[key][0])) for key in outputs)
+        return result
+
+    def _link_or_self(self, leaf: Any) -> Any:
+        is_tensor = private.is_eager_tensor(leaf)
+        return self._segment.get(private.tensor_id(leaf), leaf) if is_tensor else leaf
+
+    def _link_if_argument(self, source: tf.Tensor) -> Any:
+        link = self._link_or_self(source)
+        return link if any(link is leaf for leaf in self._leaves) else source
+
+    def _backward(self, upstream: list[Gradient]) -> list[Gradient]:
+        with private.intercepting(None):
+            # A Jacobian asks for the gradient inside a graph.
+            with private.eager_mode():
+                inner, sources, outputs = self._second_run()
+            self._taped = None
+            pairs = [(y, g) for y, g in zip(outputs, upstream, strict=True) if g is not None]
+            del outputs
+            if any(y is None for y, _ in pairs):
+                raise mismatch("did not compute what the first did")
+            seeds = [tf.convert_to_tensor(g) for _, g in pairs]
+            return list(inner.gradient([y for y, _ in pairs], sources, seeds))
+
+    def _result(self, key: Key) -> tf.Tensor:
+        tensor = self._second_run()[2][self._keys.index(key)]
+        if tensor is None:
+            raise mismatch("did not compute what the first did")
+        return tensor
+
+    def _second_run(self) -> tuple[tf.GradientTape, list[tf.Tensor], list[tf.Tensor | None]]:
+        if self._taped is not None:
+            return self._taped
+        links = [leaf for leaf in self._leaves if isinstance(leaf, _Link)]
+        remade = {link.identity: link.block._result(link.key) for link in links}
+
+        def resolve(item: Any) -> Any:
+            return remade[item.identity] if isinstance(item, _Link) else item
+
+        leaves, sources = [*map(resolve, self._leaves)], [*map(resolve, self._sources)]
+        names = {private.tensor_id(t): outside_name(identity) for identity, t in remade.items()}
+        run = Run(self._journal, self._start, self._cached | names, again=True)
+        run.dependent.update(names)
+        args, kwargs = structure.unflatten(self._outline, leaves)
+        with (
+            self._scene(leaves),
+            _generators_at(self._states),
+            tf.GradientTape(watch_accessed_variables=False) as inner,
+        ):
+            inner.watch(sources)
+            with private.intercepting(run):
+                result = self._fn(*args, **kwargs)
+            made = run.survivors()
+        del result  # held until here, so that it counts among the survivors
+        if not run.outside.keys().isdisjoint(remade):
+            raise mismatch("reached one of its arguments by another way as well")
+        self._taped = inner, sources, [made.get(key) for key in self._keys]
+        return self._taped
+
+
+def _generators() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """The global generators that run in Python. TensorFlow's hands out operations' seeds."""
+    seeds = private.seed_generator() or random.Random(0)
+    pairs = [(source.getstate, source.setstate) for source in (random, seeds)]
+    return [*pairs, (np.random.get_state, np.random.set_state)]
+
+
+def _generator_states() -> list[Any]:
+    return [get_state() for get_state, _ in _generators()]
+
+
+def _is_same_state(old: Any, new: Any) -> bool:
+    return all(
+        np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b
+        for a, b in zip(old, new, strict=True)
+    )
+
+
+@contextmanager
+def _generators_at(states: list[Any]) -> Iterator[None]:
+    """Wind back the generators that the first run used, and afterwards forward again."""
+    used = [(*pair, state) for pair, state in zip(_generators(), states, strict=True) if state]
+    current = [get_state() for get_state, _, _ in used]
+    for _, set_state, state in used:
+        set_state(state)
+    try:
+        yield
+    finally:
+        for (_, set_state, _), state in zip(used, current, strict=True):
+            set_state(state)

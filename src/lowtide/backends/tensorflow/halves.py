@@ -1,0 +1,226 @@
+"""Traces a call together with its gradient, to be run as two halves under the user's tape."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from lowtide.backends.protocol import Backward, Call, Traceable
+from lowtide.backends.tensorflow import nodes, private, tape
+from lowtide.backends.tensorflow.capture import concrete_function
+from lowtide.backends.tensorflow.handover import Functions
+from lowtide.backends.tensorflow.prepare import prepare
+from lowtide.backends.tensorflow.tape import Gradient, RunningTotals, is_differentiable
+from lowtide.backends.tracing import users_line
+from lowtide.errors import LowtideError, TraceError, UnsupportedError
+from lowtide.graph import Op
+from lowtide.graph.halves import split
+from lowtide.planning.schedule import Schedule
+
+_HARMLESS = ("VariableOp", "VariableShape", "Resource", "While", "If", "Case", "Call", "Assert")
+_TAPE_PILE_BYTES, _TAPE_PILE_COUNT = 128 * 2**20, 5  # what a tape holds before it sums
+
+
+class Halves:
+    def __init__(self, fn: Traceable, call: Call) -> None:
+        self._boxed = not call.symbolic
+        self._totals: weakref.ref[RunningTotals] | None = None
+        self._watched = [i for i, flag in enumerate(watched(call)) if flag]
+        seeds: list[tf.Tensor] = []
+
+        def both(*tensors: tf.Tensor) -> Any:
+            results, self.unpack = fn(tensors)
+            self._seeded = [i for i, result in enumerate(results) if _is_real(result)]
+            ends = [tf.identity(results[i]) for i in self._seeded]
+            seeds[:] = [tf.compat.v1.placeholder(end.dtype, end.shape) for end in ends]
+            sources = [*(tensors[i] for i in self._watched), *self._choose_captures()]
+            found = (
+                tf.gradients(ends, sources, seeds) if ends and sources else [None] * len(sources)
+            )
+            return list(results), found
+
+        try:
+            self._concrete = concrete_function(both, call)
+        except LowtideError:
+            raise
+        except Exception as error:
+            raise TraceError(
+                f"it cannot be traced ({type(error).__name__}).{users_line(error)}"
+            ) from error
+        self._results, self._gradients = self._concrete.structured_outputs
+        lowered, self._library = prepare(self._concrete, [*self._concrete.inputs, *seeds])
+        count = len(self._results)
+        self._outputs = lowered.graph.outputs[:count], lowered.graph.outputs[count:]
+        self._nodes = lowered.body.nodes
+        arrivals = lowered.arguments[len(self._concrete.inputs) :]
+        self._split = split(lowered.graph, self._outputs[0], arrivals, self._is_repeatable)
+        plain = lowered.graph.plain
+        plain = split(plain, plain.outputs[:count], arrivals, lambda _: True).graph
+        self.graph = replace(self._split.graph, original=plain)
+        self._lowered = replace(lowered, graph=self.graph)
+        roots = {self.graph.root[value] for value in self._split.kept}.difference(self.graph.inputs)
+        self.kept_bytes = sum(self.graph.footprint[root] for root in roots)
+        self.gradient_bytes = sum(self._sizes)
+        self.most_unsummed = sum(
+            max(_TAPE_PILE_BYTES + s, _TAPE_PILE_COUNT * s) for s in self._sizes
+        )
+
+    def _choose_captures(self) -> list[tf.Tensor]:
+        """The variables and closed-over tensors to differentiate by, weights last."""
+        graph = tf.compat.v1.get_default_graph()
+        variables = {id(variable.handle): variable for variable in private.variables_so_far(graph)}
+        weights, others, self._ignored, self._sizes = [], [], [], []
+        self.reusable = True
+        for outer, inner in graph.captures:
+            variable = variables.get(id(outer))
+            foreign = tf.is_symbolic_tensor(outer)
+            self.reusable &= not foreign
+            if not _is_real(outer if variable is None else variable):
+                continue
+            if not (
+                foreign or getattr(variable, "trainable", False) or private.is_watched([outer])
+            ):
+                self._ignored.append(outer)
+            elif variable is None:
+                # Nothing shows whether the next call closes over the same tensor.
+                self.reusable = False
+                others.append((outer, inner))
+            else:
+                weights.append((outer, inner))
+                self._sizes.append(_size(variable))
+        self._others = [outer for outer, _ in others]
+        self._handles = [outer for outer, _ in weights]
+        return [inner for _, inner in (*others, *weights)]
+
+    def _is_repeatable(self, op: Op) -> bool:
+        """Tensor lists, and loops or calls whose only state is variables."""
+        proto = self._nodes[op.source].proto
+        called = nodes.called_functions([proto], self._library)
+        inner = [node for name in called for node in self._library[name].node_def]
+        if not called:
+            return (
+                not nodes.signature(proto.op, self._library).is_stateful
+                and "PyFunc" not in proto.op
+            )
+        return all(
+            any(part in node.op for part in _HARMLESS)
+            or not ("PyFunc" in node.op or nodes.signature(node.op, self._library).is_stateful)
+            for node in inner
+        )
+
+    def serves(self) -> bool:
+        """False once a tape watches something that this trace takes for a constant."""
+        return not private.is_watched(self._ignored)
+
+    def is_wanted(self, tensors: Sequence[tf.Tensor]) -> bool:
+        private.variables_accessed(self._concrete.graph.variables)
+        return not self._boxed or private.is_watched([*tensors, *self._others, *self._handles])
+
+    def emit(self, schedule: Schedule, stream: int) -> "Programs":
+        arguments = self._lowered, self._library, self._split, self._outputs, schedule, stream
+        return Programs(self, Functions(*arguments, boxed=self._boxed))
+
+    def attach(
+        self, tensors: Sequence[tf.Tensor], results: list[tf.Tensor], backward: Backward
+    ) -> tuple[list[tf.Tensor], bool]:
+        inputs = [*(tensors[index] for index in self._watched), *self._others]
+        totals, count = self._totals and self._totals(), len(inputs)
+        fresh = not (self._boxed and totals and totals.is_current())
+        if self._boxed and (fresh or totals is None):
+            totals = RunningTotals(self._handles)
+            self._totals = weakref.ref(totals)
+
+        def summed(upstream: list[Gradient]) -> list[Gradient]:
+            gradients = backward(upstream)
+            if totals is None:
+                return gradients
+            weights, gradients[count:] = gradients[count:], []
+            return [*gradients, totals.add(weights)]
+
+        inputs += [totals.token] if totals else map(tf.convert_to_tensor, self._handles)
+        attached = tape.attach([results[index] for index in self._seeded], inputs, summed)
+        replaced = dict(zip(self._seeded, attached, strict=True))
+        return [replaced.get(index, result) for index, result in enumerate(results)], fresh
+
+
+class Programs:
+    """The functions of one plan, with the tensors that go in and come out given their meaning."""
+
+    def __init__(self, halves: Halves, functions: Functions) -> None:
+        self._halves, self._functions = halves, functions
+        self.saved_bytes = functions.saved_bytes
+
+    def forward(self, tensors: Sequence[tf.Tensor]) -> tuple[list[Any], list[Any], list[Any]]:
+        outputs = self._functions.forward(self._arguments(tensors))
+        traced = self._halves._results
+        for output, result in zip(outputs, traced, strict=False):
+            output.set_shape(result.shape)
+        saved = len(outputs) - self._functions.saved_count
+        return outputs[: len(traced)], outputs[len(traced) : saved], outputs[saved:]
+
+    def again(self, tensors: Sequence[Any], kept: list[Any], upstream: list[Gradient]) -> list[Any]:
+        seeds = [] if self._halves._boxed else self._seeds(upstream)
+        return self._functions.again([*self._arguments(tensors), *kept, *seeds])
+
+    def backward(
+        self, tensors: Sequence[Any], saved: list[Any], upstream: list[Gradient]
+    ) -> list[Any]:
+        halves = self._halves
+        if halves._boxed and not tf.executing_eagerly():
+            raise UnsupportedError(
+                "A planned call cannot be vectorised. Pass experimental_use_pfor=False to "
+                "jacobian, or move the whole computation into lowtide.function."
+            )
+        inputs = [*self._arguments(tensors), *saved, *self._seeds(upstream)]
+        outputs = self._functions.backward(inputs)
+        tape.forbid_gradient(outputs, inputs, _no_second_order)
+        used = sum(1 << bit for bit, gradient in enumerate(upstream) if gradient is not None)
+        supply = iter(zip(outputs, halves._outputs[1], strict=True))
+        gradients = []
+        for traced in halves._gradients:
+            shapes = [] if traced is None else tf.nest.flatten(traced, expand_composites=True)
+            parts = [next(supply) for _ in shapes]
+            for (part, _), like in zip(parts, shapes, strict=True):
+                part.set_shape(like.shape)
+            reach = halves._split.reach[parts[0][1]] if parts else 0
+            # What only unused results depend on has no gradient, as on a plain tape.
+            packed = [part for part, _ in parts] if reach & used or (parts and not reach) else None
+            gradients.append(packed and tf.nest.pack_sequence_as(traced, packed, True))
+        return gradients
+
+    def _arguments(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return [*tensors, *map(tf.convert_to_tensor, self._halves._concrete.captured_inputs)]
+
+    def _seeds(self, upstream: list[Gradient]) -> list[tf.Tensor]:
+        results = (self._halves._results[index] for index in self._halves._seeded)
+        return [
+            tf.zeros([size or 1 for size in result.shape], result.dtype)
+            if gradient is None
+            else tf.convert_to_tensor(gradient)
+            for result, gradient in zip(results, upstream, strict=True)
+        ]
+
+
+def watched(call: Call) -> tuple[bool, ...]:
+    """Which of a call's tensors a gradient may be asked for."""
+    return tuple(
+        _is_real(tensor) and (call.symbolic or private.is_watched([tensor]))
+        for tensor in call.tensors
+    )
+
+
+def _is_real(tensor: Any) -> bool:
+    return is_differentiable(tensor) and tensor.dtype not in (tf.resource, tf.variant)
+
+
+def _size(tensor: Any) -> int:
+    return int((tensor.shape.num_elements() or 0) * tensor.dtype.size)
+
+
+def _no_second_order() -> Exception:
+    return UnsupportedError(
+        "A planned call under a tape has no second-order gradient. Move the whole step, both "
+        "tapes included, into lowtide.function, or use lowtide.checkpoint without a budget."
+    )

@@ -1,0 +1,197 @@
+"""Emits a schedule as a forward and a backward function, and what passes between them."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import tensorflow as tf
+
+from lowtide.backends.tensorflow import private
+from lowtide.backends.tensorflow.emit import Emitter
+from lowtide.backends.tensorflow.functions import Assembler
+from lowtide.backends.tensorflow.lowering import Lowered
+from lowtide.backends.tensorflow.nodes import Library, attribute_type, new_node
+from lowtide.backends.tensorflow.shapes import VARIANT
+from lowtide.graph.halves import Split
+from lowtide.planning.schedule import Schedule, runs
+
+# A variable with this name is new on every run, and is freed with its handle.
+_ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+
+
+class Functions:
+    """The three functions of one plan. All take the traced function's arguments first.
+
+    forward  -> results, kept, saved
+    again    (kept) -> saved
+    backward (saved, seeds) -> gradients
+
+    A function holds its arguments until it returns, so in eager mode each large saved tensor
+    travels in a variable that `backward` empties. A graph inlines the calls and needs none.
+    """
+
+    def __init__(
+        self,
+        lowered: Lowered,
+        library: Library,
+        split: Split,
+        outputs: tuple[Sequence[int], Sequence[int]],
+        schedule: Schedule,
+        stream: int,
+        boxed: bool,
+    ) -> None:
+        self._lowered, self._library, self._split, self._stream = lowered, library, split, stream
+        self._results, self._gradients = outputs
+        graph, order = split.graph, runs(schedule)
+        middle = order.index(split.barrier)
+        self._early, self._late = order[:middle], order[middle + 1 :]
+        self._seeds = [v for v in graph.ops[split.barrier].outputs if graph.values[v].base is None]
+        self._arguments = [value for value in lowered.arguments if value not in self._seeds]
+        made = {*lowered.arguments}
+        needed: dict[int, None] = {}
+        for op in (graph.ops[index] for index in self._late):
+            needed.update((value, None) for value in op.inputs if value not in made)
+            made.update(op.outputs)
+        needed.update((value, None) for value in self._gradients if value not in made)
+        # Constants are cheaper to make again, and shapes must stay constant for the optimiser.
+        self._constants = [v for v in needed if not graph.ops[graph.producer[v]].inputs]
+        self._constants = [v for v in self._constants if not graph.ops[graph.producer[v]].effect]
+        self._saved = [value for value in needed if value not in set(self._constants)]
+        own = [v for v in self._saved if graph.producer[graph.root[v]] >= 0]
+        self._boxed = {v for v in own if boxed and graph.large[v]}
+        self._inline = not boxed
+        roots = {graph.root[v] for v in own}.difference(graph.root[v] for v in split.kept)
+        self.saved_bytes = sum(graph.footprint[root] for root in roots)
+
+    @cached_property
+    def forward(self) -> private.Function:
+        emitter, states = self._emitter(), []
+        for index in self._early:
+            reads = [self._read(emitter, index, handle) for handle in self._variables_of(index)]
+            states += reads
+            emitter.run(index, after=[tensor.partition(":")[0] for tensor, _ in reads])
+        emitter.give([*self._results, *self._split.kept])
+        for tensor, dtype in states:
+            emitter.assembler.result(tensor, dtype)
+        return self._finish_with_saved(emitter)
+
+    @cached_property
+    def again(self) -> private.Function:
+        """Loops and calls that use variables get stand-ins that hold the first run's values."""
+        emitter = self._emitter()
+        emitter.take(self._split.kept)
+        states = {
+            (index, handle): emitter.assembler.argument(self._dtype_behind(handle))
+            for index in self._early
+            for handle in self._variables_of(index)
+        }
+        if self._inline:
+            self._wait_for_seeds(emitter)
+        for index in self._early:
+            if index not in self._split.once:
+                after = []
+                for handle in self._variables_of(index):
+                    state = states[index, handle], self._dtype_behind(handle)
+                    emitter.tensors[handle], assignment = _box(emitter.assembler, *state)
+                    after.append(assignment)
+                emitter.run(index, after)
+        return self._finish_with_saved(emitter)
+
+    @cached_property
+    def backward(self) -> private.Function:
+        emitter = self._emitter()
+        assembler, emptied = emitter.assembler, []
+        for value in self._saved:
+            if value in self._boxed:
+                handle = assembler.argument(tf.resource.as_datatype_enum)
+                emitter.tensors[value], name = _unbox(assembler, handle, self._dtype(value))
+                emptied.append(name)
+            else:
+                emitter.take([value])
+        self._wait_for_seeds(emitter)
+        emitter.previous += emptied
+        for value in self._constants:
+            emitter.run(self._split.graph.producer[value])
+        for index in self._late:
+            emitter.run(index)
+        emitter.give(self._gradients)
+        return assembler.finish(self._stream, optimize=False, inline=self._inline)
+
+    @property
+    def saved_count(self) -> int:
+        return len(self._saved)
+
+    def _emitter(self) -> Emitter:
+        emitter = Emitter(self._lowered, Assembler(self._library))
+        emitter.take(self._arguments)
+        return emitter
+
+    def _wait_for_seeds(self, emitter: Emitter) -> None:
+        emitter.take(self._seeds)
+        for seed in self._seeds:
+            signal = new_node("seed", "Identity", T=attribute_type(self._dtype(seed)))
+            emitter.previous.append(emitter.assembler.add(signal, [emitter.tensors[seed]]).name)
+
+    def _finish_with_saved(self, emitter: Emitter) -> private.Function:
+        for value in self._saved:
+            if value in self._boxed:
+                handle, _ = _box(emitter.assembler, emitter.tensors[value], self._dtype(value))
+                emitter.assembler.result(handle, tf.resource.as_datatype_enum)
+            else:
+                emitter.give([value])
+        return emitter.assembler.finish(self._stream, optimize=False, inline=self._inline)
+
+    def _variables_of(self, index: int) -> list[int]:
+        """The variable handles that an operation which may run again takes."""
+        inputs = () if index in self._split.once else self._split.graph.ops[index].inputs
+        effect = self._split.graph.ops[index].effect
+        return [v for v in dict.fromkeys(inputs) if effect and v in self._lowered.storage]
+
+    def _read(self, emitter: Emitter, index: int, handle: int) -> tuple[str, int]:
+        dtype = self._dtype_behind(handle)
+        read = new_node("before", "ReadVariableOp", dtype=attribute_type(dtype))
+        name = emitter.assembler.add(read, [emitter.tensors[handle]], emitter.awaited(index)).name
+        return f"{name}:value:0", dtype
+
+    def _dtype(self, value: int) -> int:
+        return self._lowered.spec(value).dtype
+
+    def _dtype_behind(self, handle: int) -> int:
+        return self._dtype(self._lowered.storage[handle])
+
+
+def _box(assembler: Assembler, tensor: str, dtype: int) -> tuple[str, str]:
+    """A new variable that holds `tensor`: its handle, and the node that fills it."""
+    variable = new_node("box", "VarHandleOp", dtype=attribute_type(dtype))
+    variable.attr["shared_name"].s = _ANONYMOUS
+    variable.attr["shape"].shape.unknown_rank = True
+    handle = f"{assembler.add(variable, []).name}:resource:0"
+    return handle, _assign(assembler, handle, tensor, dtype, ())
+
+
+def _unbox(assembler: Assembler, handle: str, dtype: int) -> tuple[str, str]:
+    """The tensor in a variable, and the node that empties the variable."""
+    read = assembler.add(new_node("unbox", "ReadVariableOp", dtype=attribute_type(dtype)), [handle])
+    nothing = _constant(assembler, [], tf.int32 if dtype == VARIANT else dtype)
+    if dtype == VARIANT:
+        types = {
+            "element_dtype": attribute_type(tf.float32),
+            "shape_type": attribute_type(tf.int32),
+        }
+        inputs = [nothing, _constant(assembler, 0, tf.int32)]
+        empty = assembler.add(new_node("nothing", "EmptyTensorList", **types), inputs)
+        nothing = f"{empty.name}:handle:0"
+    return f"{read.name}:value:0", _assign(assembler, handle, nothing, dtype, [read.name])
+
+
+def _constant(assembler: Assembler, value: Any, dtype: Any) -> str:
+    tensor = tf.compat.v1.AttrValue(tensor=tf.make_tensor_proto(value, tf.as_dtype(dtype)))
+    constant = new_node("constant", "Const", dtype=attribute_type(dtype), value=tensor)
+    return f"{assembler.add(constant, []).name}:output:0"
+
+
+def _assign(assembler: Assembler, handle: str, tensor: str, dtype: int, after: Any) -> str:
+    assignment = new_node("fill", "AssignVariableOp", dtype=attribute_type(dtype))
+    name: str = assembler.add(assignment, [handle, tensor], after).name
+    assembler.require(name)
+    return name

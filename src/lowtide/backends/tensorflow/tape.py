@@ -1,0 +1,106 @@
+"""Gives tensors a gradient of our own, for tapes and for tf.gradients."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from lowtide.backends.protocol import Backward
+from lowtide.backends.tensorflow import private
+
+Gradient = Any
+"""A tensor, IndexedSlices or None."""
+
+
+def is_differentiable(tensor: tf.Tensor) -> bool:
+    dtype = tensor.dtype
+    return bool(dtype.is_floating or dtype.is_complex or dtype in (tf.resource, tf.variant))
+
+
+def attach(
+    outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], backward: Backward
+) -> list[tf.Tensor]:
+    """Make `backward` the gradient of `outputs`. In eager mode they are returned as they are.
+
+    TensorFlow would hand one operation zeros for its unused outputs, and weights that nothing
+    depends on would get zeros too instead of None. So each output has an operation of its own,
+    which leaves its gradient for a shared one to collect.
+    """
+    arrived: dict[int, Gradient] = {}
+    count = len(outputs)
+
+    def collect(_: Gradient) -> Sequence[Gradient]:
+        return backward([arrived.pop(index, None) for index in range(count)])
+
+    def leave(index: int) -> Callable[[Gradient], list[Gradient]]:
+        def gradient(upstream: Gradient) -> list[Gradient]:
+            arrived[index] = upstream
+            return [tf.zeros([])]
+
+        return gradient
+
+    token = with_gradient(tf.constant(0.0), inputs, collect)
+    return [with_gradient(output, [token], leave(index)) for index, output in enumerate(outputs)]
+
+
+def with_gradient(
+    value: tf.Tensor, inputs: Sequence[tf.Tensor], gradient: Callable[[Gradient], Any]
+) -> tf.Tensor:
+    """`value`, as if it were a function of `inputs` and of nothing else."""
+    if not tf.executing_eagerly():
+        # Where our gradient is lost, as in an exported graph, the identity's own is right too.
+        with private.stop_recording():
+            value = tf.identity_n([value, *inputs])[0]
+        private.set_gradient(value.op, lambda _, upstream, *unused: [None, *gradient(upstream)])
+    private.record_operation([value], inputs, gradient)
+    return value
+
+
+def forbid_gradient(
+    outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], error: Callable[[], Exception]
+) -> None:
+    """Raise where a gradient through a registered function would silently be None."""
+
+    def refuse(*_: Any) -> None:
+        raise error()
+
+    if outputs and not tf.executing_eagerly():
+        private.set_gradient(outputs[0].op, refuse)
+    private.record_operation(outputs, inputs, refuse)
+
+
+def total(first: Gradient, second: Gradient) -> Gradient:
+    if first is None or second is None:
+        return second if first is None else first
+    if isinstance(first, tf.IndexedSlices) and isinstance(second, tf.IndexedSlices):
+        indices = [tf.cast(part.indices, tf.int64) for part in (first, second)]
+        values = tf.concat([first.values, second.values], 0)
+        return tf.IndexedSlices(values, tf.concat(indices, 0), first.dense_shape)
+    return tf.add_n([tf.convert_to_tensor(first), tf.convert_to_tensor(second)])
+
+
+class RunningTotals:
+    """Sums weights' gradients over many calls. A tape lets up to 128 MiB of each pile up."""
+
+    def __init__(self, handles: Sequence[tf.Tensor]) -> None:
+        self._handles = handles
+        totals: list[Gradient] = [None] * len(handles)
+
+        def collect(_: Gradient) -> list[Gradient]:
+            collected, totals[:] = list(totals), [None] * len(totals)
+            return collected
+
+        self._totals = totals
+        self.token = with_gradient(tf.constant(0.0), handles, collect)
+        """Stands for the weights among a call's inputs."""
+
+    def is_current(self) -> bool:
+        """False once a tape that does not know the token watches the weights."""
+        known = private.count_tapes([self.token])
+        return known > 0 and known == private.count_tapes([self.token, *self._handles])
+
+    def add(self, gradients: list[Gradient]) -> Gradient:
+        """Empties `gradients`, and returns the gradient of the token."""
+        for index in reversed(range(len(gradients))):
+            self._totals[index] = total(self._totals[index], gradients.pop())
+        return tf.zeros([])

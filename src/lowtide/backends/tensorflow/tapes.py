@@ -1,0 +1,92 @@
+"""The protocol for tapes, on TensorFlow."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from lowtide.backends.protocol import CUT, Scene
+from lowtide.backends.tensorflow import eager_blocks, graph_blocks, private
+from lowtide.backends.tensorflow.halves import Halves as trace_halves
+from lowtide.backends.tensorflow.halves import watched
+
+__all__ = ["trace_halves", "watched"]
+
+
+def may_differentiate() -> bool:
+    if tf.executing_eagerly():
+        return private.any_tape()
+    # Keras works out shapes in a graph that it throws away.
+    name = getattr(tf.compat.v1.get_default_graph(), "name", "")
+    return "scratch_graph" not in name and not private.is_saving()
+
+
+def will_differentiate() -> bool:
+    return may_differentiate() and (
+        private.any_tape() or not tf.compat.v1.executing_eagerly_outside_functions()
+    )
+
+
+def is_running_again() -> bool:
+    return private.interceptor() is not None
+
+
+def scope() -> int:
+    return 0 if tf.executing_eagerly() else id(tf.compat.v1.get_default_graph())
+
+
+def convertible(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return fn if tf.executing_eagerly() else private.with_callers_autograph(fn)
+
+
+def is_traced(leaf: Any) -> bool:
+    return any(map(tf.is_symbolic_tensor, tf.nest.flatten(leaf, expand_composites=True)))
+
+
+def mark_cut(leaf: Any) -> Any:
+    return tf.identity(leaf, name=CUT) if tf.is_symbolic_tensor(leaf) else leaf
+
+
+def chain() -> "_EagerChain | _GraphChain":
+    return _EagerChain() if tf.executing_eagerly() else _GraphChain()
+
+
+class _EagerChain:
+    """Each block runs again by itself; within a segment, from what the blocks before it remake."""
+
+    def __init__(self) -> None:
+        self._segment: eager_blocks.Segment = {}
+
+    def single(self, fn: Callable[..., Any], arguments: Any, scene: Scene) -> Any:
+        return eager_blocks.checkpoint(fn, arguments, scene, {})
+
+    def whole(self, fn: Callable[..., Any], arguments: Any) -> Any:
+        return fn(*arguments[0], **arguments[1])
+
+    def block(self, fn: Callable[..., Any], arguments: Any, scene: Scene) -> Any:
+        if not (tf.executing_eagerly() and private.any_tape()):
+            return self.whole(fn, arguments)
+        return eager_blocks.checkpoint(fn, arguments, scene, self._segment)
+
+    def cut(self) -> None:
+        self._segment = {}
+
+
+class _GraphChain:
+    """The whole call is one block, whose operations are copied a segment at a time."""
+
+    def __init__(self) -> None:
+        self._graph = tf.compat.v1.get_default_graph()
+        self._ends: list[int] = []
+
+    def single(self, fn: Callable[..., Any], arguments: Any, scene: Scene) -> Any:
+        return self.whole(fn, arguments)
+
+    def whole(self, fn: Callable[..., Any], arguments: Any) -> Any:
+        return graph_blocks.checkpoint(fn, arguments, self._ends)
+
+    def block(self, fn: Callable[..., Any], arguments: Any, scene: Scene) -> Any:
+        return fn(*arguments[0], **arguments[1])
+
+    def cut(self) -> None:
+        self._ends.append(self._graph.version)

@@ -1,0 +1,90 @@
+"""`lowtide.checkpoint`."""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from lowtide import backends, structure
+from lowtide.budget import BudgetLike
+from lowtide.errors import UnsupportedError
+from lowtide.models import hooks, scene, segments
+from lowtide.models.planned_call import PlannedCall
+from lowtide.models.training import is_layer, is_model, package_of_symbol
+from lowtide.planning.stages import Recompute
+from lowtide.transforms.options import Options, check_options, decorator_arguments
+
+# A model this small, called by another layer, is a block that its user has marked.
+_LARGEST_BLOCK = 16
+
+# `checkpoint(block, budget)(x)` makes a new wrapper at every step, so plans are kept by block.
+_planned: dict[tuple[int, Options], PlannedCall] = {}
+
+
+def checkpoint(
+    fn: Callable[..., Any] | BudgetLike = None,
+    budget: BudgetLike = None,
+    *,
+    swap: str | None = None,
+    recompute: Recompute = True,
+) -> Any:
+    """`fn`, made to hold less memory under your own tape, with the same gradients.
+
+    `fn` is a function, a method, a layer or a model. Without a budget it keeps only its inputs
+    and runs again in the backward pass; a whole model does so in segments. With one, it is
+    traced and planned so that it adds no more than `budget`. For a layer the result is a layer
+    with the same weights. As a decorator: `@checkpoint` or `@checkpoint("200MB")`.
+    """
+    target, budget = decorator_arguments("checkpoint", fn, budget, None)
+    options = check_options(budget, recompute, swap=swap)
+    if budget is None and recompute is not True:
+        raise ValueError(
+            f"recompute={recompute!r} needs a budget: without one the whole block runs again."
+        )
+
+    def around(owner: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if budget is not None:
+            return _planned_call(owner or call, options)(call, owner, args, kwargs)
+        whole = is_model(owner) and (
+            scene.is_outermost(owner) or segments.layer_count(owner) > _LARGEST_BLOCK
+        )
+        return segments.checkpointed_call(call, owner, args, kwargs, split=whole)
+
+    def decorate(fn: Callable[..., Any]) -> Any:
+        if is_layer(fn):
+            return hooks.twin(fn, around)
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            _check_arguments((args, kwargs))
+            is_method = "." in getattr(fn, "__qualname__", "").rpartition("<locals>.")[2]
+            owner = getattr(fn, "__self__", args[0] if args and is_method else None)
+            call = backends.tapes().convertible(fn)
+            return around(owner if is_layer(owner) else None, call, args, kwargs)
+
+        return hooks.disguised(wrapper, fn)
+
+    return decorate if target is None else decorate(target)
+
+
+def _planned_call(block: Any, options: Options) -> PlannedCall:
+    block = inspect.unwrap(block) if not is_layer(block) else block
+    block = getattr(block, "__self__", None) or getattr(block, "__code__", block)
+    key = id(block), options
+    if key not in _planned:
+        _planned[key] = PlannedCall(options, whole=False)
+        weakref.finalize(block, _planned.pop, key, None)
+    return _planned[key]
+
+
+def _check_arguments(arguments: Any) -> None:
+    for leaf in structure.flatten(arguments)[0]:
+        if package_of_symbol(leaf):
+            raise TypeError(
+                "In a Functional model a function runs only once, as the model is built. "
+                "Checkpoint a layer or a nested model instead, or mark points with lowtide.cut."
+            )
+        if type(leaf).__module__.startswith(("jax.", "jaxlib.")):
+            raise UnsupportedError(
+                "lowtide.checkpoint works with TensorFlow's tapes. On JAX, give the whole step "
+                "to lowtide.function."
+            )

@@ -1,0 +1,69 @@
+"""Ways to get between Keras and a layer's `call` without touching the layer's class."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from lowtide import backends
+
+Around = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""Takes a layer, its `call`, and the arguments."""
+
+
+def disguised(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """`wrapper` with the name and signature of `original`, from which Keras reads `training`."""
+    functools.update_wrapper(wrapper, original, updated=())
+    vars(wrapper)["autograph_info__"] = None  # AutoGraph must not convert lowtide itself
+    with suppress(ValueError):  # some built-ins have none
+        vars(wrapper)["__signature__"] = inspect.signature(original)
+    return wrapper
+
+
+def wrapped_call(layer: Any, around: Around) -> Callable[..., Any]:
+    original = layer.call
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return around(layer, backends.tapes().convertible(original), args, kwargs)
+
+    return disguised(call, original)
+
+
+@contextmanager
+def calls_wrapped(layers: Iterable[Any], around: Around) -> Iterator[None]:
+    with ExitStack() as stack:
+        for layer in {id(layer): layer for layer in layers}.values():
+            stack.callback(set_own_call, layer, vars(layer).get("call"))
+            set_own_call(layer, wrapped_call(layer, around))
+        yield
+
+
+def set_own_call(layer: Any, call: Callable[..., Any] | None) -> None:
+    """Give one layer a `call` of its own, or with None its class's again."""
+    if call is None:
+        vars(layer).pop("call", None)
+    else:
+        vars(layer)["call"] = call
+
+
+def twin(layer: Any, around: Around) -> Any:
+    """A second face of `layer`: the same attributes and weights, with `around` on its call.
+
+    It passes for the layer's class, so that a model which holds it saves as if it did not.
+    """
+    kind = layer.__class__
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(layer, backends.tapes().convertible(layer.call), args, kwargs)
+
+    method = disguised(call, kind.call)
+    members = {
+        # A property wins over a `call` among the shared attributes.
+        "call": property(lambda self: method.__get__(self)),
+        "__class__": property(lambda self: kind),
+        "__module__": kind.__module__,
+    }
+    other = object.__new__(type(kind)(kind.__name__, (kind,), members))
+    object.__setattr__(other, "__dict__", vars(layer))
+    return other

@@ -1,0 +1,150 @@
+"""The state that Keras keeps outside a call's arguments, for a call that runs a second time.
+
+Keras has no public way to read any of it, so its private names are gathered here.
+"""
+
+import copy
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from lowtide.backends.protocol import Scene
+from lowtide.backends.statics import static_key
+
+_CONTEXT = "current_call_ctx"
+_THREAD_STATE = (_CONTEXT, "autocast_scope", "dtype_policy", "stateless_scope")
+
+Slot = tuple[Any, str]
+"""An object and the name of one of its attributes."""
+
+
+def mask_of(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def set_mask(tensor: Any, mask: Any) -> None:
+    if mask is not mask_of(tensor):
+        tensor._keras_mask = mask
+
+
+def sublayers(layer: Any, recursive: bool) -> list[Any]:
+    return list(layer._flatten_layers(include_self=False, recursive=recursive))
+
+
+def losses_slot(layer: Any) -> Slot:
+    """Where `add_loss` puts what a call adds."""
+    return layer, "_eager_losses" if hasattr(type(layer), "_eager_losses") else "_losses"
+
+
+def is_outermost(layer: Any) -> bool:
+    """Whether no other layer's call encloses this one's."""
+    if keras := sys.modules.get("keras.src.backend.common.global_state"):
+        context = keras.get_global_attribute(_CONTEXT)
+        if context is not None:
+            return vars(context.entry_layer) is vars(layer)
+    return True
+
+
+def context_key() -> Hashable:
+    """What layers inherit from their caller: `training` and the like, and the compute dtype."""
+    key: list[Any] = []
+    for holder, name in _thread_slots():
+        value = getattr(holder, name, None)
+        if name == _CONTEXT and value is not None:
+            value = {k: v for k, v in vars(value).items() if k != "entry_layer"}
+        elif name == "_state":
+            value = value["call_context_args"]
+        elif name == "autocast_scope":
+            value = value and value.dtype
+        elif name == "dtype_policy":
+            continue
+        key.append(
+            tuple((k, static_key(v)) for k, v in sorted(value.items()))
+            if isinstance(value, dict)
+            else static_key(value)
+        )
+    return tuple(key)
+
+
+def capture(leaves: Sequence[Any]) -> Scene:
+    """Today's state, and the masks on a call's arguments, to be set up again later."""
+    state = [(slot, _frozen(slot)) for slot in _thread_slots()]
+    masks = [mask_of(leaf) for leaf in leaves]
+
+    @contextmanager
+    def scene(leaves: Sequence[Any]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for slot, value in state:
+                stack.callback(setattr, *slot, getattr(*slot, None))
+                setattr(*slot, copy.copy(value) if slot[1] == _CONTEXT else value)
+            for leaf, mask in zip(leaves, masks, strict=True):
+                stack.callback(set_mask, leaf, mask_of(leaf))
+                set_mask(leaf, mask)
+            _undo_changes_on_exit(stack)
+            yield
+
+    return scene
+
+
+def _frozen(slot: Slot) -> Any:
+    value = getattr(*slot, None)
+    return copy.copy(value) if slot[1] == _CONTEXT else value  # later layers write to it
+
+
+def _thread_slots() -> list[Slot]:
+    slots: list[Slot] = []
+    if keras := sys.modules.get("keras.src.backend.common.global_state"):
+        slots += [(keras.GLOBAL_STATE_TRACKER, name) for name in _THREAD_STATE]
+    if legacy := sys.modules.get("tf_keras.src.engine.base_layer_utils"):
+        autocast = sys.modules["tf_keras.src.mixed_precision.autocast_variable"]._autocast_dtype
+        context = legacy.call_context()
+        slots += [(context, "_state"), (context, "in_call"), (autocast, "dtype")]
+    return slots
+
+
+def _undo_changes_on_exit(stack: ExitStack) -> None:
+    """Losses and Keras 2's seed counters live in Python, on layers that we cannot list."""
+
+    def keep_losses(layer: Any, deep: bool) -> None:
+        for each in (layer, *(sublayers(layer, recursive=True) if deep else ())):
+            slot = losses_slot(each)
+            stack.callback(replace_losses, slot, list(getattr(*slot)))
+
+    def keep_seed(generator: Any) -> None:
+        stack.callback(setattr, generator, "_seed", generator._seed)
+
+    for package in ("keras", "tf_keras"):
+        if keras := sys.modules.get(package):
+            layer = keras.layers.Layer
+            stack.enter_context(_noticing(layer, "add_loss", lambda x: keep_losses(x, False)))
+            stack.enter_context(_noticing(layer, "_clear_losses", lambda x: keep_losses(x, True)))
+    if backend := sys.modules.get("tf_keras.src.backend"):
+        stack.enter_context(_noticing(backend.RandomGenerator, "make_legacy_seed", keep_seed))
+
+
+def replace_losses(slot: Slot, losses: list[Any]) -> None:
+    getattr(*slot)[:] = losses
+
+
+_patching = threading.RLock()
+
+
+@contextmanager
+def _noticing(owner: type, name: str, notice: Callable[[Any], None]) -> Iterator[None]:
+    """Tell `notice` of each instance on which this thread is about to call a method."""
+    thread = threading.get_ident()
+    with _patching:
+        method = getattr(owner, name)
+
+        def noticed(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread:
+                notice(self)
+            return method(self, *args, **kwargs)
+
+        setattr(owner, name, noticed)
+        try:
+            yield
+        finally:
+            setattr(owner, name, method)

@@ -1,0 +1,38 @@
+"""What the user is told when a plan is made."""
+
+from lowtide.budget import format_bytes
+from lowtide.graph import Graph
+from lowtide.notices import Warner
+from lowtide.planning.planner import Plan
+
+_GUESSES_NAMED = 3
+
+
+def headline(graph: Graph, plain_peak: int, plan: Plan, limit: int | None, outside: int = 0) -> str:
+    """`outside` bytes of each figure are no part of the budget."""
+    before, after = format_bytes(plain_peak - outside), format_bytes(plan.peak - outside)
+    budget = "" if limit is None else f" (budget {format_bytes(limit - outside)})"
+    return (
+        f"estimated peak {before} -> {after}{budget}, "
+        f"about {plan.extra_time(graph):.0%} more time a step"
+    )
+
+
+def warn_of_guesses(warn: Warner, graph: Graph) -> None:
+    if graph.guesses:
+        more = len(graph.guesses) - _GUESSES_NAMED
+        warn(
+            "guesses",
+            "the peak rests on estimates of what is known only at run time: "
+            + "; ".join(graph.guesses[:_GUESSES_NAMED])
+            + (f"; and {more} more." if more > 0 else "."),
+        )
+
+
+def warn_of_idle_cuts(warn: Warner, graph: Graph, plan: Plan | None) -> None:
+    if graph.cuts and not (plan and plan.repeats):
+        warn(
+            "cuts",
+            "the cut points save nothing: no large tensor before them is kept for the backward "
+            "pass, or recompute= forbids making it again.",
+        )

@@ -1,0 +1,60 @@
+"""Takes nested containers apart and puts them together again."""
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+Outline = Hashable
+"""The containers without their leaves."""
+
+
+def flatten(value: Any) -> tuple[list[Any], Outline]:
+    """The leaves of lists, tuples, named tuples, dicts and dataclasses."""
+    leaves: list[Any] = []
+    return leaves, _outline(value, leaves)
+
+
+def unflatten(outline: Outline, leaves: Iterable[Any]) -> Any:
+    return _build(outline, iter(leaves))
+
+
+def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
+    leaves, outline = flatten(value)
+    return unflatten(outline, map(fn, leaves))
+
+
+def _outline(value: Any, leaves: list[Any]) -> Outline:
+    kind: type = type(value)
+    keys: tuple[Any, ...] = ()
+    if isinstance(value, dict):
+        keys, children = tuple(value), list(value.values())
+        kind = kind if isinstance(value, OrderedDict) else dict
+    elif isinstance(value, list):
+        kind, children = list, value  # Keras's tracked lists cannot be built again
+    elif isinstance(value, tuple):
+        kind, children = kind if hasattr(value, "_fields") else tuple, list(value)
+    elif dataclasses.is_dataclass(kind) and not callable(value):
+        keys = tuple(field.name for field in dataclasses.fields(value))
+        children = [getattr(value, key) for key in keys]
+    else:
+        leaves.append(value)
+        return None
+    return kind, keys, tuple(_outline(child, leaves) for child in children)
+
+
+def _build(outline: Any, leaves: Iterator[Any]) -> Any:
+    if outline is None:
+        return next(leaves)
+    kind, keys, outlines = outline
+    children = [_build(child, leaves) for child in outlines]
+    if issubclass(kind, dict):
+        return kind(zip(keys, children, strict=True))
+    if kind in (list, tuple):
+        return kind(children)
+    if issubclass(kind, tuple):
+        return kind(*children)
+    record: Any = object.__new__(kind)  # a dataclass; its __post_init__ has run already
+    for key, child in zip(keys, children, strict=True):
+        object.__setattr__(record, key, child)
+    return record

@@ -1,0 +1,177 @@
+"""Calls under the user's own tape that keep a budget together."""
+
+import math
+import sys
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from lowtide.backends.protocol import Backend, Call, Halves, HalvesProgram, Tapes, Tensor, Traceable
+from lowtide.notices import Warner, say
+from lowtide.planning.planner import Plan, Planner
+from lowtide.reports.floor import budget_error
+from lowtide.reports.status import headline, warn_of_guesses, warn_of_idle_cuts
+from lowtide.transforms.decision import plan_within, smallest_plan
+from lowtide.transforms.ledger import Holding, Ledger
+from lowtide.transforms.options import Options
+from lowtide.transforms.plans import Plans
+
+_MANY_TRACES = 8
+_HEADROOM = 0.85  # a replacement plan leaves room, or each further call would need another
+
+
+@dataclass
+class _Traced:
+    halves: Halves
+    planner: Planner
+    programs: list[tuple[Plan, HalvesProgram]] = field(default_factory=list)
+
+    @cached_property
+    def smallest(self) -> Plan:
+        return smallest_plan(self.planner)
+
+
+@dataclass(eq=False)
+class _Pending:
+    """A call that awaits its backward pass. Only the tape refers to it."""
+
+    traced: _Traced
+    tensors: Sequence[Tensor]
+    kept: list[Tensor]
+    plan: Plan
+    program: HalvesProgram
+    holding: Holding
+    ledger: Ledger
+
+    def __del__(self) -> None:
+        self.ledger.close(self.holding)
+
+
+class TapedCalls:
+    """Each call saves what its plan says. When room runs out, the oldest calls give that up
+    and keep only their inputs, from which their forward half runs again when its turn comes.
+
+    With `whole`, the budget includes the weights and the inputs.
+    """
+
+    def __init__(self, backend: Backend, tapes: Tapes, options: Options, whole: bool) -> None:
+        self._backend, self._tapes, self._options, self._whole = backend, tapes, options, whole
+        self.plans: Plans[_Traced] = Plans()
+        self._ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()
+        self._warn = Warner()
+        self._granted = self._traces = 0
+
+    def __call__(self, fn: Traceable, call: Call) -> Any:
+        """Run `fn` on the call's tensors. None if no tape wants its gradient; nothing has run."""
+        traced = self._traced(fn, call)
+        halves = traced.halves
+        if not halves.is_wanted(call.tensors):
+            return None
+        ledger = self._ledgers.setdefault(self._tapes.scope(), Ledger())
+        inputs = {id(tensor): _size(tensor) for tensor in call.tensors}
+        plan, program = self._make_room(traced, ledger, inputs, None)
+        results, kept, saved = program.forward(call.tensors)
+        plain = traced.planner.plain_peak - halves.graph.resident - halves.gradient_bytes
+        holding = Holding(inputs, halves.kept_bytes, max(0, plain), saved, program.saved_bytes)
+        results, fresh = halves.attach(call.tensors, results, lambda g: self._backward(pending, g))
+        holding.gradients = halves.gradient_bytes * fresh
+        ledger.open(holding)
+        pending = _Pending(traced, call.tensors, kept, plan, program, holding, ledger)
+        return halves.unpack(results)
+
+    def _backward(self, pending: _Pending, upstream: list[Any]) -> list[Any]:
+        holding, ledger = pending.holding, pending.ledger
+        plan, program = self._make_room(pending.traced, ledger, holding.inputs, pending)
+        saved = ledger.take(holding)
+        if saved is None or plan is not pending.plan:
+            del saved
+            saved = program.again(pending.tensors, pending.kept, upstream)
+        return program.backward(pending.tensors, saved, upstream)
+
+    def _traced(self, fn: Traceable, call: Call) -> _Traced:
+        traced = self.plans.get(call)
+        if traced is None or not traced.halves.serves():
+            halves = self._tapes.trace_halves(fn, call)
+            traced = _Traced(halves, Planner(halves.graph, self._options.recompute))
+            if halves.reusable:
+                self.plans.add(call, traced)
+            warn_of_guesses(self._warn, halves.graph)
+            self._traces += not call.symbolic
+            if self._traces > _MANY_TRACES * max(1, self.plans.shapes_met()):
+                self._warn(
+                    "retraced",
+                    "this call is traced and planned again and again, because a Python value "
+                    "that it depends on keeps changing. Keep numbers that change in a "
+                    "non-trainable variable, and pass tensors in as arguments.",
+                )
+        return traced
+
+    def _make_room(
+        self, traced: _Traced, ledger: Ledger, inputs: dict[int, int], pending: _Pending | None
+    ) -> tuple[Plan, HalvesProgram]:
+        """The plan to run now, with other calls' saved tensors cut down to what it leaves."""
+        halves = traced.halves
+        own = pending.holding if pending else None
+        others = ledger.calls - bool(own)
+        # One set of gradients is part of the plan; a sum needs a second.
+        unsummed = min(ledger.gradients, halves.most_unsummed) if others else 0
+        fixed = ledger.fixed(inputs, own) + unsummed
+        limit = self._limit(traced, ledger, fixed)
+        fitting = [pair for pair in traced.programs if pair[0].peak + fixed <= limit]
+        if pending and pending.holding.saved is not None and pending.plan.peak + fixed <= limit:
+            plan, program = pending.plan, pending.program
+        elif fitting:
+            plan, program = max(fitting, key=lambda pair: pair[0].peak)
+        else:
+            plan, program = self._add_program(traced, limit, (others, fixed), pending is None)
+        # The allocator rounds the others' tensors up as it does this plan's.
+        rounding = (plan.peak - halves.graph.resident + 1) / (
+            plan.simulation.peak - halves.graph.resident + 1
+        )
+        ledger.make_room((limit - plan.peak) / rounding - fixed, own)
+        return plan, program
+
+    def _limit(self, traced: _Traced, ledger: Ledger, fixed: int) -> int:
+        budget, resident = self._options.budget, traced.halves.graph.resident
+        outside = self._outside(traced)
+        if budget.kind == "none":
+            return sys.maxsize
+        if budget.kind == "min":
+            return traced.smallest.peak + fixed
+        if budget.kind == "bytes":
+            return int(budget.amount) + outside
+        if budget.kind == "share":
+            plain = traced.planner.plain_peak - outside + ledger.plain
+            self._granted = max(self._granted, int(budget.amount * plain))
+        elif not self._granted:
+            self._granted = self._backend.available(resident) - outside
+        return self._granted + outside
+
+    def _add_program(
+        self, traced: _Traced, limit: int, waiting: tuple[int, int], strict: bool
+    ) -> tuple[Plan, HalvesProgram]:
+        """Without `strict`, a backward pass that is already owed takes the smallest plan."""
+        planner, graph, outside = traced.planner, traced.halves.graph, self._outside(traced)
+        room = limit - waiting[1]
+        spare = int((room - graph.resident) * (1 - _HEADROOM)) if traced.programs else 0
+        plan = plan_within(planner, room - spare) or plan_within(planner, room) or traced.smallest
+        if plan.peak > room and strict:
+            raise budget_error(planner, limit, plan.peak + waiting[1], outside, waiting)
+        for known in traced.programs:
+            if known[0] is plan:
+                return known
+        warn_of_idle_cuts(self._warn, graph, plan)
+        if plan.repeats and self._warn.is_first("plan"):
+            shown = None if self._options.budget.kind == "none" else limit
+            say(headline(graph, planner.plain_peak, plan, shown, outside))
+        traced.programs.append((plan, traced.halves.emit(plan.schedule, self.plans.next_stream())))
+        return traced.programs[-1]
+
+    def _outside(self, traced: _Traced) -> int:
+        return 0 if self._whole else traced.halves.graph.resident
+
+
+def _size(tensor: Tensor) -> int:
+    return int(math.prod(size or 1 for size in tensor.shape) * tensor.dtype.size)

@@ -1,0 +1,93 @@
+"""The known faults again, for everything that runs under the user's own tape."""
+
+import pytest
+import tensorflow as tf
+from fault_cases import CASES, unwrapped
+from tf_helpers import assert_same, state
+
+import lowtide
+from lowtide.backends.tensorflow import eager_blocks, graph_blocks, halves
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:Gradients do not exist"),
+    pytest.mark.filterwarnings("ignore:.*known only at run time"),
+]
+
+
+def limited(model):
+    return lowtide.limit(model, "min")
+
+
+def limited_and_called_twice(model):
+    """With no room to spare, the second call makes the first give up what it saved."""
+    lowtide.limit(model, "min")
+    return lambda x, training: model(x, training=training) * model(x[::-1], training=training)
+
+
+def called_twice(model):
+    return lambda x, training: model(x, training=training) * model(x[::-1], training=training)
+
+
+# How each entry point wraps a case's block and its model, and what shows that it recomputed.
+ENTRY_POINTS = {
+    "checkpoint": (lowtide.checkpoint, unwrapped, unwrapped),
+    "checkpoint_model": (unwrapped, lowtide.checkpoint, unwrapped),
+    "checkpoint_budget": (lambda block: lowtide.checkpoint(block, "min"), unwrapped, unwrapped),
+    "limit": (unwrapped, limited, unwrapped),
+    "limit_twice": (unwrapped, limited_and_called_twice, called_twice),
+}
+
+
+def train(case, keras, wrap, prepare, graph):
+    batches = [tuple(map(tf.constant, pair)) for pair in case.batches(3)]
+    with case.seeded(keras):
+        model, optimizer = case.model(keras, wrap), case.optimizer(keras)
+        forward = prepare(model)
+        scale = 256.0 if case.policy == "mixed_float16" else 1.0
+        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(forward(x, training=True) - y)) + sum(model.losses)
+                scaled = loss * scale
+            found = tape.gradient(scaled, model.trainable_variables)
+            return loss, [None if g is None else tf.convert_to_tensor(g) / scale for g in found]
+
+        steps = []
+        run = tf.function(step, autograph=False) if graph else step
+        for x, y in batches:
+            steps.append(run(x, y))
+            for variable, gradient in zip(model.trainable_variables, steps[-1][1], strict=True):
+                if gradient is not None:
+                    variable.assign_sub(0.05 * gradient)
+        draws = [model(batches[0][0], training=True), tf.random.uniform([4])]
+        return {"steps": steps, **state(model), "draws": draws}
+
+
+@pytest.fixture
+def second_runs(monkeypatch):
+    """Counts the times that lowtide, and not the plain tape, computed a gradient."""
+    counted = []
+    for owner, name in (
+        (eager_blocks._Block, "_second_run"),
+        (graph_blocks, "_copy"),
+        (halves.Programs, "backward"),
+    ):
+
+        def spy(*args, original=getattr(owner, name)):
+            counted.append(1)
+            return original(*args)
+
+        monkeypatch.setattr(owner, name, spy)
+    return counted
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
+def test_case(case, library, entry, graph, second_runs):
+    wrap, prepare, reference = ENTRY_POINTS[entry]
+    expected = train(case, library, unwrapped, reference, graph)
+    actual = train(case, library, wrap, prepare, graph)
+    assert_same(actual, expected, case.tolerance)
+    assert second_runs
