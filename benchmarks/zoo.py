@@ -1,5 +1,7 @@
 """The benchmark models. Each builder returns a compiled model and one batch for it."""
 
+import functools
+
 import keras
 import numpy as np
 from keras import layers
@@ -69,3 +71,31 @@ MODELS = {
     "transformer": transformer,
     "chain": chain,
 }
+
+
+class Blocks(keras.Model):
+    """A subclassed stack of Conv + BatchNorm + Dropout blocks, for eager tapes."""
+
+    def __init__(self, count=16, width=64, wrap=lambda block: block):
+        super().__init__()
+        self.stem = layers.Conv2D(width, 3, padding="same")
+        self.blocks = [Block(width) for _ in range(count)]
+        self.pool, self.head = layers.GlobalAveragePooling2D(), layers.Dense(10)
+        self.wrap = wrap
+
+    def call(self, x, training=False):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = self.wrap(functools.partial(block, training=training))(x)
+        return self.head(self.pool(x))
+
+
+class Block(layers.Layer):
+    def __init__(self, width):
+        super().__init__()
+        self.conv = layers.Conv2D(width, 3, padding="same")
+        self.norm, self.dropout = layers.BatchNormalization(), layers.Dropout(0.1)
+
+    def call(self, x, training=False):
+        x = keras.ops.relu(self.norm(self.conv(x), training=training))
+        return self.dropout(x, training=training)

@@ -38,6 +38,13 @@ ENTRY_POINTS = {
 }
 
 
+def draws_statefully(case, keras):
+    """Keras 2's random layers use tf.random, where Keras 3's have seeds in variables."""
+    layers = ("dropout", "random", "mixed", "arguments")
+    legacy = keras.__name__ == "tf_keras" and any(word in case.name for word in layers)
+    return legacy or case.name == "stateful_random"
+
+
 def train(case, keras, wrap, prepare, graph):
     batches = [tuple(map(tf.constant, pair)) for pair in case.batches(3)]
     with case.seeded(keras):
@@ -68,17 +75,16 @@ def train(case, keras, wrap, prepare, graph):
 def second_runs(monkeypatch):
     """Counts the times that lowtide, and not the plain tape, computed a gradient."""
     counted = []
+
+    def spy(original):
+        return lambda *args: counted.append(1) or original(*args)
+
     for owner, name in (
         (eager_blocks._Block, "_second_run"),
         (graph_blocks, "_copy"),
         (halves.Programs, "backward"),
     ):
-
-        def spy(*args, original=getattr(owner, name)):
-            counted.append(1)
-            return original(*args)
-
-        monkeypatch.setattr(owner, name, spy)
+        monkeypatch.setattr(owner, name, spy(getattr(owner, name)))
     return counted
 
 
@@ -87,7 +93,16 @@ def second_runs(monkeypatch):
 @pytest.mark.parametrize("entry", ENTRY_POINTS)
 def test_case(case, library, entry, graph, second_runs):
     wrap, prepare, reference = ENTRY_POINTS[entry]
-    expected = train(case, library, unwrapped, reference, graph)
+    planned = entry not in ("checkpoint", "checkpoint_model")
+    if entry == "checkpoint_budget" and case.name == "gradient_penalty":
+        with pytest.raises(lowtide.UnsupportedError, match=r"second-order.*lowtide\.function"):
+            train(case, library, wrap, prepare, graph)
+        return
+    # A trace has random streams of its own, so only another trace draws the same numbers.
+    traced = planned and draws_statefully(case, library)
+    if traced and entry != "limit":
+        pytest.skip("no plain step has these streams; test_taped.py checks such draws")
+    expected = train(case, library, unwrapped, reference, graph or traced)
     actual = train(case, library, wrap, prepare, graph)
     assert_same(actual, expected, case.tolerance)
-    assert second_runs
+    assert second_runs or case.name == "batch_norm_without_backward_pass"

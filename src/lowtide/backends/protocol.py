@@ -156,6 +156,9 @@ class Halves(Protocol):
     def is_wanted(self, tensors: Sequence[Tensor]) -> bool:
         """Whether a tape watches any input or weight."""
 
+    def arguments(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """What the programs take: a call's tensors and all that it closes over."""
+
     def emit(self, schedule: Schedule, stream: int) -> HalvesProgram: ...
 
     def attach(

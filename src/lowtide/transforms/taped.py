@@ -72,13 +72,14 @@ class TapedCalls:
         ledger = self._ledgers.setdefault(self._tapes.scope(), Ledger())
         inputs = {id(tensor): _size(tensor) for tensor in call.tensors}
         plan, program = self._make_room(traced, ledger, inputs, None)
-        results, kept, saved = program.forward(call.tensors)
+        arguments = halves.arguments(call.tensors)
+        results, kept, saved = program.forward(arguments)
         plain = traced.planner.plain_peak - halves.graph.resident - halves.gradient_bytes
         holding = Holding(inputs, halves.kept_bytes, max(0, plain), saved, program.saved_bytes)
         results, fresh = halves.attach(call.tensors, results, lambda g: self._backward(pending, g))
         holding.gradients = halves.gradient_bytes * fresh
         ledger.open(holding)
-        pending = _Pending(traced, call.tensors, kept, plan, program, holding, ledger)
+        pending = _Pending(traced, arguments, kept, plan, program, holding, ledger)
         return halves.unpack(results)
 
     def _backward(self, pending: _Pending, upstream: list[Any]) -> list[Any]:

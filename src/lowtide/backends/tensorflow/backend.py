@@ -28,7 +28,10 @@ def leaves(result: Any) -> list[tuple[str, np.ndarray]]:
         return [(f"[{k!r}]{path}", leaf) for k, v in result.items() for path, leaf in leaves(v)]
     parts = tf.nest.flatten(result, expand_composites=True)
     return [
-        (f"[{index}]" if len(parts) > 1 else "", np.asarray(part))
+        (
+            f"[{index}]" if len(parts) > 1 else "",
+            np.asarray(part.numpy() if tf.is_tensor(part) else part),
+        )
         for index, part in enumerate(parts)
         if part is not None
     ]

@@ -22,10 +22,15 @@ _OLD_CONTROL_FLOW = {"Switch", "Merge", "Enter", "Exit", "RefSwitch"}
 _SMALL_ELEMENTS = 1024
 
 
+def now() -> int:
+    """A number between those of the operations made so far and those to come."""
+    return private.op_number(tf.no_op())
+
+
 def checkpoint(fn: Callable[..., Any], arguments: Any, ends: Sequence[int] = ()) -> Any:
-    """`ends` may grow while `fn` runs: graph versions at which one segment of the block ends."""
+    """`ends` may grow while `fn` runs: the values of `now()` at which segments end."""
     graph = tf.compat.v1.get_default_graph()
-    start = graph.version
+    start = now()
     args, kwargs = arguments
     result = fn(*args, **kwargs)
 
@@ -51,11 +56,16 @@ def checkpoint(fn: Callable[..., Any], arguments: Any, ends: Sequence[int] = ())
         return result
     used = (t for op in ops for t in op.inputs if not is_inside(t.op) and is_differentiable(t))
     inputs = list({id(tensor): tensor for tensor in used}.values())
+    # A tape does not ask for gradients that nothing watched needs, and some have no rule.
+    needed = {t.ref() for t in inputs if t.dtype == tf.resource or private.is_watched([t])}
+    for op in ops:
+        if any(tensor.ref() in needed for tensor in op.inputs):
+            needed.update(tensor.ref() for tensor in op.outputs if is_differentiable(tensor))
 
     def backward(upstream: list[Gradient]) -> list[Gradient]:
         gradients = {t.ref(): g for t, g in zip(outputs, upstream, strict=True) if g is not None}
         for _, segment in groupby(ops[::-1], lambda op: bisect_left(ends, private.op_number(op))):
-            _backpropagate(list(segment)[::-1], gradients)
+            _backpropagate(list(segment)[::-1], gradients, needed)
         return [gradients.get(tensor.ref()) for tensor in inputs]
 
     attached = dict(zip(map(id, outputs), tape.attach(outputs, inputs, backward), strict=True))
@@ -65,7 +75,9 @@ def checkpoint(fn: Callable[..., Any], arguments: Any, ends: Sequence[int] = ())
     return structure.unflatten(outline, (attached.get(id(leaf), leaf) for leaf in leaves))
 
 
-def _backpropagate(ops: list[tf.Operation], gradients: dict[Any, Gradient]) -> None:
+def _backpropagate(
+    ops: list[tf.Operation], gradients: dict[Any, Gradient], needed: set[Any]
+) -> None:
     """Move `gradients`, keyed by the original tensors, from the ends of `ops` to their inputs."""
     arrived = [gradients[t.ref()] for op in ops for t in op.outputs if t.ref() in gradients]
     if not arrived:
@@ -73,7 +85,12 @@ def _backpropagate(ops: list[tf.Operation], gradients: dict[Any, Gradient]) -> N
     copies = _copy(ops, [getattr(gradient, "values", gradient) for gradient in arrived])
     for op in reversed(ops):
         upstream = [gradients.pop(tensor.ref(), None) for tensor in op.outputs]
-        rule = private.gradient_function(op) if any(g is not None for g in upstream) else None
+        try:
+            rule = private.gradient_function(op) if any(g is not None for g in upstream) else None
+        except LookupError:
+            if any(tensor.ref() in needed for tensor in op.inputs):
+                raise
+            continue
         if rule is None:
             continue
         twin = copies.get(op, op)
@@ -84,7 +101,8 @@ def _backpropagate(ops: list[tf.Operation], gradients: dict[Any, Gradient]) -> N
         with tf.name_scope(f"gradients/{op.name}_grad"):
             found = rule(twin, *upstream)
         found = found if isinstance(found, list | tuple) else [found]
-        for tensor, gradient in zip(op.inputs, found, strict=True):
+        # A loop's rule gives the loop more inputs, which have no gradient.
+        for tensor, gradient in zip(op.inputs, found, strict=False):
             if gradient is not None and is_differentiable(tensor):
                 if isinstance(gradient, tf.Tensor) and tensor.dtype.is_floating:
                     gradient.set_shape(tensor.shape)

@@ -118,6 +118,9 @@ class Halves:
         private.variables_accessed(self._concrete.graph.variables)
         return not self._boxed or private.is_watched([*tensors, *self._others, *self._handles])
 
+    def arguments(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        return [*tensors, *map(tf.convert_to_tensor, self._concrete.captured_inputs)]
+
     def emit(self, schedule: Schedule, stream: int) -> "Programs":
         arguments = self._lowered, self._library, self._split, self._outputs, schedule, stream
         return Programs(self, Functions(*arguments, boxed=self._boxed))
@@ -153,7 +156,7 @@ class Programs:
         self.saved_bytes = functions.saved_bytes
 
     def forward(self, tensors: Sequence[tf.Tensor]) -> tuple[list[Any], list[Any], list[Any]]:
-        outputs = self._functions.forward(self._arguments(tensors))
+        outputs = self._functions.forward(tensors)
         traced = self._halves._results
         for output, result in zip(outputs, traced, strict=False):
             output.set_shape(result.shape)
@@ -162,7 +165,7 @@ class Programs:
 
     def again(self, tensors: Sequence[Any], kept: list[Any], upstream: list[Gradient]) -> list[Any]:
         seeds = [] if self._halves._boxed else self._seeds(upstream)
-        return self._functions.again([*self._arguments(tensors), *kept, *seeds])
+        return self._functions.again([*tensors, *kept, *seeds])
 
     def backward(
         self, tensors: Sequence[Any], saved: list[Any], upstream: list[Gradient]
@@ -173,7 +176,7 @@ class Programs:
                 "A planned call cannot be vectorised. Pass experimental_use_pfor=False to "
                 "jacobian, or move the whole computation into lowtide.function."
             )
-        inputs = [*self._arguments(tensors), *saved, *self._seeds(upstream)]
+        inputs = [*tensors, *saved, *self._seeds(upstream)]
         outputs = self._functions.backward(inputs)
         tape.forbid_gradient(outputs, inputs, _no_second_order)
         used = sum(1 << bit for bit, gradient in enumerate(upstream) if gradient is not None)
@@ -189,9 +192,6 @@ class Programs:
             packed = [part for part, _ in parts] if reach & used or (parts and not reach) else None
             gradients.append(packed and tf.nest.pack_sequence_as(traced, packed, True))
         return gradients
-
-    def _arguments(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        return [*tensors, *map(tf.convert_to_tensor, self._halves._concrete.captured_inputs)]
 
     def _seeds(self, upstream: list[Gradient]) -> list[tf.Tensor]:
         results = (self._halves._results[index] for index in self._halves._seeded)

@@ -159,7 +159,7 @@ class Run:
                 if is_differentiable(tensor):
                     self.dependent.add(identity)
             else:
-                array = np.asarray(tensor)
+                array = np.asarray(tensor.numpy())
                 contents = tuple(array.flat) if array.dtype == object else array.tobytes()
                 self.names[identity] = hash((tensor.dtype.name, array.shape, contents))
         return self.names[identity]
@@ -211,7 +211,7 @@ def _draw(op: Operation) -> tuple[list[tf.Tensor], Redo | None]:
         return redo(), redo
     outputs = op.run()
     head = tf.reshape(outputs[0], [-1])[:_SAMPLES]
-    return outputs, redo if np.array_equal(head, redo(head.shape)[0]) else None
+    return outputs, redo if np.array_equal(head.numpy(), redo(head.shape)[0].numpy()) else None
 
 
 def _sample(tensor: tf.Tensor) -> np.ndarray:
@@ -220,7 +220,7 @@ def _sample(tensor: tf.Tensor) -> np.ndarray:
     flat = tf.reshape(tensor, [-1])
     size = flat.shape[0]
     picks = np.random.default_rng(0).integers(size, size=_SAMPLES) if size > _SAMPLES else None
-    return np.asarray(flat if picks is None else tf.gather(flat, picks)).astype(np.float64)
+    return (flat if picks is None else tf.gather(flat, picks)).numpy().astype(np.float64)
 
 
 def _is_close(sample: np.ndarray, expected: np.ndarray, dtype: tf.DType) -> bool:

@@ -84,9 +84,10 @@ def with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def with_callers_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Convert `fn` if the calling code is being converted, as library code should."""
-    converted: Callable[..., Any] = autograph.tf_convert(fn, ag_ctx.control_status_ctx(), False)
-    return converted
+    """Convert `fn` if the calling code is. The public tf_convert rewires a decorated function."""
+    enabled = ag_ctx.control_status_ctx().status == ag_ctx.Status.ENABLED
+    converted: Callable[..., Any] = autograph.convert(recursive=True, user_requested=False)(fn)
+    return converted if enabled else fn
 
 
 def is_saving() -> bool:
@@ -138,7 +139,7 @@ def set_gradient(op: tf.Operation, gradient: Callable[..., Any]) -> None:
 
 
 def op_number(op: tf.Operation) -> int:
-    """The graph's version just after `op` was made."""
+    """Larger for the later operations of a graph."""
     return int(op._id)
 
 

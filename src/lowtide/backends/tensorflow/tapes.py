@@ -89,4 +89,5 @@ class _GraphChain:
         return fn(*arguments[0], **arguments[1])
 
     def cut(self) -> None:
-        self._ends.append(self._graph.version)
+        if tf.compat.v1.get_default_graph() is self._graph:
+            self._ends.append(graph_blocks.now())
