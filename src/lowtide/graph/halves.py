@@ -8,6 +8,10 @@ from lowtide.graph.dependencies import predecessors
 from lowtide.graph.ir import Graph, Op
 from lowtide.graph.rewrites import renumbered
 
+# The caller's loss runs between the halves, unseen. A usual one needs this many result-sized
+# tensors besides the results and their gradients.
+_LOSS_TEMPORARIES = 2
+
 
 @dataclass(frozen=True)
 class Split:
@@ -50,7 +54,9 @@ def split(
     views = [replace(graph.values[value], base=value) for value in held]
     made = (*seeds, *range(len(graph.values), len(graph.values) + len(views)))
     effects = tuple(index for index in early if graph.ops[index].effect or index in once)
-    barrier = Op("the start of the backward pass", held, made, effect=True, after=effects)
+    loss = _LOSS_TEMPORARIES * sum(graph.footprint[seed] for seed in seeds)
+    name = "the start of the backward pass"
+    barrier = Op(name, held, made, effect=True, after=effects, scratch=loss)
     ops = [(i, replace(graph.ops[i], effect=True) if i in once else graph.ops[i]) for i in early]
     ops.append((-1, barrier))
     ops += [(index, op) for index, op in enumerate(graph.ops) if late[index]]

@@ -21,7 +21,7 @@ def cut(x: Any) -> Any:
     """Returns `x`, and marks it as a cut point for `limit`, `function` and `checkpoint`.
 
     Only what crosses a cut is kept; each block between cuts runs again in the backward pass.
-    `x` is a tensor or a container of them. In a Functional model this adds a stock Identity
+    `x` is a tensor or a container of them. In a Functional model this adds a stock identity
     layer, so the model loads without lowtide.
     """
     return structure.map_leaves(_cut_leaf, x)
@@ -29,7 +29,7 @@ def cut(x: Any) -> Any:
 
 def _cut_leaf(leaf: Any) -> Any:
     if keras := package_of_symbol(leaf):
-        layer = keras.layers.Identity(name=f"{CUT}_{next(_serial)}", autocast=False)
+        layer = _stock_identity(keras, getattr(leaf.dtype, "name", leaf.dtype))
         result = layer(leaf)
         set_own_call(layer, wrapped_call(layer, _cut_output))
         return result
@@ -41,6 +41,13 @@ def _cut_leaf(leaf: Any) -> Any:
     marked = backends.tapes().mark_cut(leaf)
     scene.set_mask(marked, scene.mask_of(leaf))
     return marked
+
+
+def _stock_identity(keras: Any, dtype: str) -> Any:
+    """A layer that changes no dtype and no mask, even once it has been saved and loaded."""
+    options = {"name": f"{CUT}_{next(_serial)}", "dtype": dtype if "float" in dtype else None}
+    layer = keras.layers.Identity(**options)
+    return layer if layer.supports_masking else keras.layers.Activation("linear", **options)
 
 
 def _cut_output(layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -22,7 +22,9 @@ def disguised(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Call
 
 
 def wrapped_call(layer: Any, around: Around) -> Callable[..., Any]:
-    original = layer.call
+    # Not `layer.call`, which on a twin leads back to the wrapper that is made here.
+    kind = layer.__class__
+    original = vars(layer).get("call") or inspect.getattr_static(kind, "call").__get__(layer, kind)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return around(layer, backends.tapes().convertible(original), args, kwargs)
@@ -62,6 +64,7 @@ def twin(layer: Any, around: Around) -> Any:
         # A property wins over a `call` among the shared attributes.
         "call": property(lambda self: method.__get__(self)),
         "__class__": property(lambda self: kind),
+        "__reduce_ex__": lambda self, protocol: layer.__reduce_ex__(protocol),
         "__module__": kind.__module__,
     }
     other = object.__new__(type(kind)(kind.__name__, (kind,), members))

@@ -4,8 +4,10 @@ Keras has no public way to read any of it, so its private names are gathered her
 """
 
 import copy
+import functools
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -47,6 +49,39 @@ def is_outermost(layer: Any) -> bool:
     return True
 
 
+def keep_intact(error: Exception) -> None:
+    """Keras and AutoGraph rebuild an error from its message, which loses its type and fields."""
+    vars(error).update(_keras_call_info_injected=True, ag_pass_through=True)
+
+
+@contextmanager
+def freeing_intermediates(layers: Sequence[Any]) -> Iterator[None]:
+    """A Functional model of Keras 3 holds every layer's output until it returns. Stop that."""
+    inner = (vars(layer).get("_functional") or layer for layer in layers)
+    models = {id(vars(m)): m for m in inner if hasattr(m, "_run_through_graph")}.values()
+    graphs = [[n for nodes in model._nodes_by_depth.values() for n in nodes] for model in models]
+    owners = Counter(id(node) for nodes in graphs for node in nodes)
+    with ExitStack() as stack:
+        for model, nodes in zip(models, graphs, strict=True):
+            uses = Counter(id(x) for node in nodes for x in node.arguments.keras_tensors)
+            uses.update(map(id, model.outputs))
+            for arguments in (node.arguments for node in nodes if owners[id(node)] == 1):
+                if "fill_in" not in vars(arguments):
+                    stack.callback(delattr, arguments, "fill_in")
+                    arguments.fill_in = functools.partial(_fill_in_and_free, arguments, uses)
+        yield
+
+
+def _fill_in_and_free(arguments: Any, uses: Counter[int], tensors: dict[Any, Any]) -> Any:
+    filled = type(arguments).fill_in(arguments, tensors)
+    used = tensors.setdefault("used", Counter())  # lasts for one run of the model
+    for key in map(id, arguments.keras_tensors):
+        used[key] += 1
+        if used[key] == uses[key]:
+            tensors[key] = None
+    return filled
+
+
 def context_key() -> Hashable:
     """What layers inherit from their caller: `training` and the like, and the compute dtype."""
     key: list[Any] = []
@@ -54,7 +89,7 @@ def context_key() -> Hashable:
         value = getattr(holder, name, None)
         if name == _CONTEXT and value is not None:
             value = {k: v for k, v in vars(value).items() if k != "entry_layer"}
-        elif name == "_state":
+        elif name == "_state" and value is not None:
             value = value["call_context_args"]
         elif name == "autocast_scope":
             value = value and value.dtype
@@ -90,6 +125,8 @@ def capture(leaves: Sequence[Any]) -> Scene:
 
 def _frozen(slot: Slot) -> Any:
     value = getattr(*slot, None)
+    if slot[1] == "_state" and value:
+        return {**value, "inputs": None}  # which would stay in memory
     return copy.copy(value) if slot[1] == _CONTEXT else value  # later layers write to it
 
 

@@ -6,11 +6,13 @@ Segments of about the square root of the depth hold least (Chen et al., 2016).
 
 import math
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from lowtide import backends, structure
 from lowtide.backends.protocol import Chain
+from lowtide.errors import LowtideWarning
 from lowtide.models import scene
 from lowtide.models.hooks import calls_wrapped
 
@@ -30,8 +32,18 @@ def checkpointed_call(
         return chain.single(_with_todays_closure(fn), (args, kwargs), _scene(args, kwargs))
     size = math.sqrt(total)
     counter = _Counter(chain, size)
-    with calls_wrapped(_blocks(owner, 2 * size), counter.call):
-        return chain.whole(fn, (args, kwargs))
+    with (
+        calls_wrapped(_blocks(owner, 2 * size), counter.call),
+        scene.freeing_intermediates([owner, *scene.sublayers(owner, recursive=True)]),
+    ):
+        result = chain.whole(fn, (args, kwargs))
+    if not counter.seen and tapes.will_differentiate():
+        message = (
+            f"lowtide: checkpointing {owner.name!r} saves nothing, because its call ran none of "
+            "its sub-layers in Python. If call is a tf.function, remove that or give a budget."
+        )
+        warnings.warn(message, LowtideWarning, stacklevel=2)
+    return result
 
 
 def layer_count(layer: Any) -> int:
@@ -50,7 +62,7 @@ class _Counter:
 
     def __init__(self, chain: Chain, size: float) -> None:
         self._chain, self._size = chain, size
-        self._seen = self._in_segment = 0
+        self.seen = self._in_segment = 0
         self._busy = False
 
     def call(self, layer: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -62,10 +74,10 @@ class _Counter:
         finally:
             self._busy = False
         weight = layer_count(layer)
-        self._seen += weight
+        self.seen += weight
         self._in_segment += weight
         # A model that loops over its layers is deeper than it looks.
-        if self._in_segment >= max(self._size, math.sqrt(self._seen)):
+        if self._in_segment >= max(self._size, math.sqrt(self.seen)):
             self._chain.cut()
             self._in_segment = 0
         return result

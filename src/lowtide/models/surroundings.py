@@ -4,12 +4,18 @@ Eager code sees their current values on every call. A trace would freeze them, s
 flags become part of its cache key, and tensors become arguments.
 """
 
+import argparse
 import dis
 import functools
+import pickle
+import random
+import sys
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from lowtide import structure
 from lowtide.backends.statics import ByIdentity, static_key
@@ -19,7 +25,9 @@ from lowtide.models.training import is_layer
 
 _PLAIN = (bool, int, float, complex, str, type(None))
 _VOLATILE = {"built", "_called", "stop_training", "_name_scope", "_parent_path", "_path", "call"}
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _LONGEST_CONTAINER = 1024
+_COMPARED_ELEMENTS = 2**16
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,10 @@ class Surroundings:
     namespaces: list[dict[str, Any]] = field(default_factory=list)
     """The attributes of every object met, where a call may leave tensors behind."""
     _seen: set[int] = field(default_factory=set)
+    _mentioned: set[str] = field(default_factory=set)
+    """The names that occur in the user's code met so far."""
+    _by_mention: list[Mapping[str, Any]] = field(default_factory=list)
+    """Namespaces of which only the mentioned entries count: classes, modules, private state."""
 
     def visit(self, target: Any, is_owner: bool = False) -> None:
         """Look into a callable, a layer, or with `is_owner` any object."""
@@ -67,28 +79,55 @@ class Surroundings:
                 if id(layer) not in self._seen:
                     self.layers.append(layer)
                     self._visit_object(layer, "call")
+        elif isinstance(target, staticmethod | classmethod):
+            self.visit(target.__func__)
+        elif isinstance(target, property):
+            self.visit(target.fget)
+        elif isinstance(target, type | types.ModuleType):
+            self._visit_definitions(target)
         elif hasattr(target, "__dict__") and (is_owner or _is_users_object(target)):
             self.key.append(ByIdentity(target))
             self._visit_object(target, "__call__")
+
+    def follow_mentions(self) -> None:
+        """What a mention leads to may mention more."""
+        done: set[tuple[int, str]] = set()
+        count = -1
+        while count != len(done):
+            count = len(done)
+            for index, namespace in enumerate(self._by_mention):
+                for name in sorted(self._mentioned.intersection(namespace)):
+                    if (index, name) not in done:
+                        done.add((index, name))
+                        self._note(namespace[name], None)
+
+    def _visit_definitions(self, target: type | types.ModuleType) -> None:
+        for each in getattr(target, "__mro__", [target]):
+            if id(each) not in self._seen:
+                self._seen.add(id(each))
+                self._by_mention += [vars(each)] if _is_defined_by_user(each) else []
 
     def _visit_object(self, target: Any, method: str) -> None:
         self._seen.add(id(target))
         self.key.append(id(target))
         namespace = vars(target)
         self.namespaces.append(namespace)
+        private = {}
         for name, value in list(namespace.items()):
-            # Private containers are Keras's bookkeeping.
-            if name not in _VOLATILE and not (
-                name[0] == "_" and isinstance(value, list | dict | tuple)
-            ):
+            if name[0] == "_" and isinstance(value, list | dict | tuple):
+                private[name] = value  # most are Keras's bookkeeping
+            elif name not in _VOLATILE:
                 self._note(value, Place(namespace, name))
+        self._by_mention.append(private)
+        self._visit_definitions(type(target))
         self.visit(getattr(type(target), method, None))
 
     def _visit_function(self, fn: types.FunctionType) -> None:
         self.key.append(fn.__code__)
-        if not _is_users_code(fn.__code__):
+        if not _is_users_file(fn.__code__.co_filename):
             self.visit(getattr(fn, "__wrapped__", None))
             return
+        self._mentioned.update(_mentioned_names(fn.__code__))
         self._note((fn.__defaults__, fn.__kwdefaults__), None)
         names = (name for name in _global_names(fn.__code__) if name in fn.__globals__)
         places = [*map(Place, fn.__closure__ or ()), *(Place(fn.__globals__, n) for n in names)]
@@ -111,6 +150,10 @@ class Surroundings:
                 getattr(leaf, "ndim", None) == 0 and hasattr(leaf, "item")
             ):
                 self.key.append(static_key(leaf if isinstance(leaf, _PLAIN) else leaf.item()))
+            elif isinstance(leaf, np.ndarray):
+                self.key.append(_array_key(leaf))
+            elif type(leaf) in _GENERATORS:
+                self.key.append(pickle.dumps(leaf))  # a call that draws from it is traced anew
             elif is_tensor(leaf):
                 holds_tensors = True
                 self.key.append(None if place else ByIdentity(leaf))
@@ -127,6 +170,7 @@ def survey(fn: Any, arguments: Any) -> Surroundings:
     found.visit(fn, is_owner=True)
     for leaf in structure.flatten(arguments)[0]:
         found.visit(leaf)
+    found.follow_mentions()
     return found
 
 
@@ -134,22 +178,34 @@ def is_tensor(value: Any) -> bool:
     return type(value).__name__ in ("EagerTensor", "SymbolicTensor")
 
 
+def _array_key(array: np.ndarray) -> Hashable:
+    """A large array, which may be a whole data set, is known by its identity and a sample."""
+    stride = array.size // _COMPARED_ELEMENTS + 1
+    contents = hash(array.flat[::stride].tobytes())
+    return array.shape, array.dtype, contents, ByIdentity(array) if stride > 1 else None
+
+
 def _is_users_object(target: Any) -> bool:
     """An instance of a class of the user's own, such as a tf.Module or a configuration."""
-    return isinstance(target, types.SimpleNamespace) or (
-        not isinstance(target, type | types.ModuleType) and _is_users_class(type(target))
-    )
+    bags = types.SimpleNamespace | argparse.Namespace
+    return isinstance(target, bags) or _is_defined_by_user(type(target))
+
+
+def _is_defined_by_user(target: type | types.ModuleType) -> bool:
+    if isinstance(target, types.ModuleType):
+        filename = vars(target).get("__file__")
+        return _is_users_file(filename) if filename else target.__name__ == "__main__"
+    module = sys.modules.get(target.__module__)
+    return module is None or _is_defined_by_user(module)
+
+
+_is_users_file = functools.lru_cache(maxsize=1024)(is_users)
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_users_class(kind: type) -> bool:
-    functions = (item for item in vars(kind).values() if isinstance(item, types.FunctionType))
-    return any(_is_users_code(function.__code__) for function in functions)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_users_code(code: types.CodeType) -> bool:
-    return is_users(code.co_filename)
+def _mentioned_names(code: types.CodeType) -> frozenset[str]:
+    inner = (item for item in code.co_consts if isinstance(item, types.CodeType))
+    return frozenset(code.co_names).union(*map(_mentioned_names, inner))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -27,6 +27,7 @@ class _Traced:
     halves: Halves
     planner: Planner
     programs: list[tuple[Plan, HalvesProgram]] = field(default_factory=list)
+    called: bool = False
 
     @cached_property
     def smallest(self) -> Plan:
@@ -73,7 +74,11 @@ class TapedCalls:
         inputs = {id(tensor): _size(tensor) for tensor in call.tensors}
         plan, program = self._make_room(traced, ledger, inputs, None)
         arguments = halves.arguments(call.tensors)
-        results, kept, saved = program.forward(arguments)
+        # In a graph, each call of one program would start the same random streams.
+        repeated = call.symbolic and traced.called
+        first_half = halves.emit(plan.schedule, self.plans.next_stream()) if repeated else program
+        results, kept, saved = first_half.forward(arguments)
+        traced.called = True
         plain = traced.planner.plain_peak - halves.graph.resident - halves.gradient_bytes
         holding = Holding(inputs, halves.kept_bytes, max(0, plain), saved, program.saved_bytes)
         results, fresh = halves.attach(call.tensors, results, lambda g: self._backward(pending, g))

@@ -1,17 +1,14 @@
 """Checkpointing in eager mode: keep a block's inputs, and run its Python again for the gradient."""
 
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from lowtide import structure
 from lowtide.backends.protocol import Scene
-from lowtide.backends.tensorflow import private, tape
+from lowtide.backends.tensorflow import generators, private, tape
 from lowtide.backends.tensorflow.journal import Journal, Key, Run, mismatch, outside_name
 from lowtide.backends.tensorflow.tape import Gradient
 
@@ -46,11 +43,11 @@ class _Block:
         args, kwargs = arguments
         self._start = private.tensor_id(tf.constant(0))
         run = Run(self._journal, self._start, {}, again=False)
-        before = _generator_states()
+        before = generators.states()
         with private.hidden_from_tapes(), private.intercepting(run):
             result = self._fn(*args, **kwargs)
-        changed = zip(before, _generator_states(), strict=True)
-        self._states = [None if _is_same_state(old, new) else old for old, new in changed]
+        changed = zip(before, generators.states(), strict=True)
+        self._states = [None if generators.is_same(old, new) else old for old, new in changed]
         made = {key: (private.tensor_id(t), t) for key, t in run.survivors().items()}
         outputs = {key: t for key, (identity, t) in made.items() if identity in run.dependent}
         # What the first run cached, the second will use without making it.
@@ -108,7 +105,7 @@ class _Block:
         args, kwargs = structure.unflatten(self._outline, leaves)
         with (
             self._scene(leaves),
-            _generators_at(self._states),
+            generators.wound_back(self._states),
             tf.GradientTape(watch_accessed_variables=False) as inner,
         ):
             inner.watch(sources)
@@ -120,35 +117,3 @@ class _Block:
             raise mismatch("reached one of its arguments by another way as well")
         self._taped = inner, sources, [made.get(key) for key in self._keys]
         return self._taped
-
-
-def _generators() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    """The global generators that run in Python. TensorFlow's hands out operations' seeds."""
-    seeds = private.seed_generator() or random.Random(0)
-    pairs = [(source.getstate, source.setstate) for source in (random, seeds)]
-    return [*pairs, (np.random.get_state, np.random.set_state)]
-
-
-def _generator_states() -> list[Any]:
-    return [get_state() for get_state, _ in _generators()]
-
-
-def _is_same_state(old: Any, new: Any) -> bool:
-    return all(
-        np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b
-        for a, b in zip(old, new, strict=True)
-    )
-
-
-@contextmanager
-def _generators_at(states: list[Any]) -> Iterator[None]:
-    """Wind back the generators that the first run used, and afterwards forward again."""
-    used = [(*pair, state) for pair, state in zip(_generators(), states, strict=True) if state]
-    current = [get_state() for get_state, _, _ in used]
-    for _, set_state, state in used:
-        set_state(state)
-    try:
-        yield
-    finally:
-        for (_, set_state, _), state in zip(used, current, strict=True):
-            set_state(state)

@@ -37,15 +37,14 @@ def checkpoint(fn: Callable[..., Any], arguments: Any, ends: Sequence[int] = ())
     def is_inside(op: tf.Operation) -> bool:
         return op.graph is graph and private.op_number(op) > start and bool(op.inputs)
 
+    def producers(op: tf.Operation) -> list[tf.Operation]:
+        return [tensor.op for tensor in op.inputs if is_inside(tensor.op)]
+
     leaves, outline = structure.flatten(result)
     tensors = [leaf for leaf in leaves if tf.is_symbolic_tensor(leaf) and is_differentiable(leaf)]
     outputs = list({id(t): t for t in tensors if is_inside(t.op)}.values())
-    inside = depth_first(
-        (output.op for output in outputs),
-        lambda op: [t.op for t in op.inputs if is_inside(t.op)],
-        set(),
-    )
-    ops = sorted(inside, key=private.op_number)
+    inside = depth_first((output.op for output in outputs), producers, set())
+    ops: list[tf.Operation] = sorted(inside, key=private.op_number)
     if any(op.type in _OLD_CONTROL_FLOW for op in ops):
         warnings.warn(
             "lowtide: this block uses TensorFlow 1 control flow and runs without checkpointing. "

@@ -1,14 +1,14 @@
 """Traces a call together with its gradient, to be run as two halves under the user's tape."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
 from lowtide.backends.protocol import Backward, Call, Traceable
-from lowtide.backends.tensorflow import nodes, private, tape
+from lowtide.backends.tensorflow import generators, nodes, private, tape
 from lowtide.backends.tensorflow.capture import concrete_function
 from lowtide.backends.tensorflow.handover import Functions
 from lowtide.backends.tensorflow.prepare import prepare
@@ -31,7 +31,8 @@ class Halves:
         seeds: list[tf.Tensor] = []
 
         def both(*tensors: tf.Tensor) -> Any:
-            results, self.unpack = fn(tensors)
+            with private.seeds_continued():
+                results, self.unpack = fn(tensors)
             self._seeded = [i for i, result in enumerate(results) if _is_real(result)]
             ends = [tf.identity(results[i]) for i in self._seeded]
             seeds[:] = [tf.compat.v1.placeholder(end.dtype, end.shape) for end in ends]
@@ -42,7 +43,7 @@ class Halves:
             return list(results), found
 
         try:
-            self._concrete = concrete_function(both, call)
+            self._concrete = _with_no_python_draws(lambda: concrete_function(both, call), call)
         except LowtideError:
             raise
         except Exception as error:
@@ -129,7 +130,7 @@ class Halves:
         self, tensors: Sequence[tf.Tensor], results: list[tf.Tensor], backward: Backward
     ) -> tuple[list[tf.Tensor], bool]:
         inputs = [*(tensors[index] for index in self._watched), *self._others]
-        totals, count = self._totals and self._totals(), len(inputs)
+        totals, count = self._totals() if self._totals else None, len(inputs)
         fresh = not (self._boxed and totals and totals.is_current())
         if self._boxed and (fresh or totals is None):
             totals = RunningTotals(self._handles)
@@ -172,10 +173,7 @@ class Programs:
     ) -> list[Any]:
         halves = self._halves
         if halves._boxed and not tf.executing_eagerly():
-            raise UnsupportedError(
-                "A planned call cannot be vectorised. Pass experimental_use_pfor=False to "
-                "jacobian, or move the whole computation into lowtide.function."
-            )
+            raise private.past_autograph(_not_vectorised())
         inputs = [*tensors, *saved, *self._seeds(upstream)]
         outputs = self._functions.backward(inputs)
         tape.forbid_gradient(outputs, inputs, _no_second_order)
@@ -217,6 +215,30 @@ def _is_real(tensor: Any) -> bool:
 
 def _size(tensor: Any) -> int:
     return int((tensor.shape.num_elements() or 0) * tensor.dtype.size)
+
+
+def _with_no_python_draws(trace: Callable[[], Any], call: Call) -> Any:
+    """An eager call would draw new numbers in Python each time, where a trace keeps the first."""
+    before = generators.states()
+    concrete = trace()
+    after = generators.states()
+    if call.symbolic or all(map(generators.is_same, before, after)):
+        return concrete
+    # Building layers draws only once, and another thread would not draw the same again.
+    with generators.wound_back(before):
+        trace()
+        repeated = all(map(generators.is_same, after, generators.states()))
+    if not repeated:
+        return concrete
+    generators.restore(before)
+    raise TraceError("it draws random numbers in Python or NumPy, which a trace would freeze.")
+
+
+def _not_vectorised() -> Exception:
+    return UnsupportedError(
+        "A planned call cannot be vectorised. Pass experimental_use_pfor=False to jacobian, or "
+        "move the whole computation into lowtide.function."
+    )
 
 
 def _no_second_order() -> Exception:

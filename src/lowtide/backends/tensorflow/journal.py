@@ -220,7 +220,7 @@ def _sample(tensor: tf.Tensor) -> np.ndarray:
     flat = tf.reshape(tensor, [-1])
     size = flat.shape[0]
     picks = np.random.default_rng(0).integers(size, size=_SAMPLES) if size > _SAMPLES else None
-    return (flat if picks is None else tf.gather(flat, picks)).numpy().astype(np.float64)
+    return np.asarray((flat if picks is None else tf.gather(flat, picks)).numpy(), np.float64)
 
 
 def _is_close(sample: np.ndarray, expected: np.ndarray, dtype: tf.DType) -> bool:

@@ -18,7 +18,7 @@ from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.client import device_lib
 from tensorflow.python.eager import context, core, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
-from tensorflow.python.framework import op_def_registry, ops
+from tensorflow.python.framework import op_def_registry, ops, random_seed
 from tensorflow.python.grappler import cluster, item, tf_optimizer
 from tensorflow.python.ops import handle_data_util, resource_variable_ops
 from tensorflow.python.saved_model import save_context
@@ -41,7 +41,7 @@ def uses_onednn() -> bool:
 
 def resource_spec(handle: tf.Tensor) -> tuple[int, Any] | None:
     """The dtype and shape proto behind a resource handle, for shape inference."""
-    data = handle_data_util.get_resource_handle_data(handle)
+    data = handle_data_util.get_handle_data(handle)
     if data is None or len(data.shape_and_type) != 1:
         return None
     return data.shape_and_type[0].dtype, data.shape_and_type[0].shape
@@ -90,6 +90,22 @@ def with_callers_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
     return converted if enabled else fn
 
 
+def past_autograph(error: Exception) -> Exception:
+    """AutoGraph would turn an exception of a type that it does not know into a StagingError."""
+    vars(error)["ag_pass_through"] = True
+    return error
+
+
+@contextmanager
+def seeds_continued() -> Iterator[None]:
+    """Every graph numbers its operations' seeds from zero, so two traces would draw alike."""
+    graph, counts = tf.compat.v1.get_default_graph(), random_seed._graph_to_seed_dict
+    outer, generator = graph.outer_graph, seed_generator() or graph  # set_seed makes a new one
+    counts[graph] = max(counts.get(outer, 0), counts.get(generator, 0))
+    yield
+    counts[outer if outer.building_function else generator] = counts[graph]
+
+
 def is_saving() -> bool:
     """An exported graph must hold nothing of ours."""
     return bool(save_context.in_save_context())
@@ -106,6 +122,11 @@ gradient_function = ops.get_gradient_function
 
 def any_tape() -> bool:
     return bool(record.could_possibly_record())
+
+
+def any_accumulator() -> bool:
+    """Whether forward-mode differentiation is going on."""
+    return bool(pywrap_tfe.TFE_Py_PackJVPs([])[0])
 
 
 def record_operation(
@@ -158,7 +179,8 @@ def copy_operation(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operatio
 
     def backward(*upstream: Any) -> Any:
         rule = gradient_function(twin)
-        return rule(twin, *upstream) if rule else [None] * len(inputs)
+        found = rule(twin, *upstream) if rule else [None] * len(inputs)
+        return found if isinstance(found, list | tuple) else [found]
 
     record_operation(twin.outputs, twin.inputs, backward)
     return twin

@@ -1,5 +1,6 @@
 """The protocol for tapes, on TensorFlow."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,16 @@ from lowtide.backends.protocol import CUT, Scene
 from lowtide.backends.tensorflow import eager_blocks, graph_blocks, private
 from lowtide.backends.tensorflow.halves import Halves as trace_halves
 from lowtide.backends.tensorflow.halves import watched
+from lowtide.errors import LowtideWarning
 
 __all__ = ["trace_halves", "watched"]
 
 
 def may_differentiate() -> bool:
+    if private.any_accumulator():
+        message = "lowtide: under a ForwardAccumulator calls run as they are, and save no memory."
+        warnings.warn(message, LowtideWarning, stacklevel=2)
+        return False
     if tf.executing_eagerly():
         return private.any_tape()
     # Keras works out shapes in a graph that it throws away.

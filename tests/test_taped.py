@@ -1,0 +1,490 @@
+"""`limit` and `checkpoint` with a budget under the user's own tape, against the plain tape."""
+
+import gc
+import pickle
+import random
+import types
+import weakref
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from tf_helpers import (
+    FEATURES,
+    ROWS,
+    WIDTH,
+    assert_recomputed,
+    assert_same,
+    batch,
+    hidden,
+    sgd,
+    stack,
+    state,
+    status_lines,
+)
+
+import lowtide
+
+X = tf.constant(batch()[0])
+WIDE = tf.tile(X, [1, WIDTH // FEATURES])
+ACTIVATION = ROWS * WIDTH * 4
+
+PLANNERS = {
+    "limit": lambda model, budget="min": lowtide.limit(model, budget),
+    "checkpoint": lambda model, budget="min": lowtide.checkpoint(model, budget),
+}
+
+
+@pytest.fixture(params=PLANNERS)
+def planned(request):
+    return PLANNERS[request.param]
+
+
+def net(keras, between=lambda self, x: x, depth=4, block=1, **attributes):
+    """A built subclassed model, the same every time, with `between` after each layer."""
+
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            blocks = (hidden(keras, block) for _ in range(depth))
+            self.body = [keras.Sequential(b) if block > 1 else b[0] for b in blocks]
+            for name, value in attributes.items():
+                setattr(self, name, value)
+
+        def call(self, x):
+            for layer in self.body:
+                x = between(self, layer(x))
+            return x
+
+    keras.utils.set_random_seed(0)
+    model = Net()
+    model(WIDE)
+    return model
+
+
+def gradients(model, x=WIDE, calls=1):
+    """The loss, and its gradients by the input and the weights."""
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = x
+        for _ in range(calls):
+            y = model(y)
+        loss = tf.reduce_sum(tf.square(y))
+    return loss, tape.gradient(loss, [x, *model.trainable_variables])
+
+
+def added(run):
+    gc.collect()
+    with lowtide.measure("tensorflow") as measured:
+        run()
+    return measured.added
+
+
+def in_use():
+    return tf.config.experimental.get_memory_info("CPU:0")["current"]
+
+
+def test_one_call_keeps_its_budget(library, planned, capsys):
+    model = net(library, depth=24)
+    expected, budget = gradients(model), added(lambda: gradients(model)) // 2
+    model = planned(model, budget)
+    assert_same(gradients(model), expected)
+    assert_recomputed(capsys)
+    assert added(lambda: gradients(model)) <= budget
+
+
+def test_a_loop_of_200_calls_keeps_an_eighth_of_its_memory():
+    with_skip = lambda self, x: x * 0.5 + 0.1  # noqa: E731
+    model = net(keras, with_skip, depth=6)
+    x = WIDE[: ROWS // 2]
+    budget = added(lambda: gradients(model, x, 200)) // 8
+    expected = gradients(model, x, 200)
+    lowtide.limit(model, budget)
+    found = []
+    assert added(lambda: found.append(gradients(model, x, 200))) <= budget
+    assert_same(found[0], expected)
+
+
+def test_a_loop_inside_a_graph(library):
+    model = net(library)
+    expected = gradients(model, calls=3)
+    lowtide.limit(model, "min")
+    assert_same(tf.function(lambda x: gradients(model, x, 3))(WIDE), expected)
+
+
+@pytest.mark.parametrize("source", ["tf.random", "dropout", "lstm"])
+@pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
+@pytest.mark.filterwarnings("ignore:.*known only at run time")
+def test_calls_that_gave_up_their_tensors_see_the_same_draw(library, source, graph):
+    class Noisy(library.Model):
+        def __init__(self):
+            super().__init__()
+            self.dropout = library.layers.Dropout(0.5)
+            self.lstm = library.layers.LSTM(WIDTH, dropout=0.3, recurrent_dropout=0.3)
+
+        def call(self, x):
+            ones = tf.ones_like(x)
+            if source == "lstm":
+                noise = self.lstm(tf.stack([ones] * 3, 1), training=True)
+            elif source == "dropout":
+                noise = self.dropout(ones, training=True) + 0.5
+            else:
+                noise = tf.random.uniform(tf.shape(x), 0.5, 1.5)
+            return tf.exp(tf.math.log(x * tf.exp(noise)))
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            steps = [x]
+            for _ in range(3):
+                steps.append(model(steps[-1]))
+        return steps, tape.gradient(steps[-1], x)
+
+    library.utils.set_random_seed(0)
+    model, ones = Noisy(), tf.ones([1024, WIDTH])
+    model(ones)
+    lowtide.limit(model, "min")
+    steps, gradient = (tf.function(step, autograph=False) if graph else step)(ones)
+    # The result is linear in x, so at x = 1 it is its own gradient, whatever was drawn.
+    assert_same(gradient, steps[-1])
+    assert not np.allclose(steps[2] / steps[1], steps[1], atol=1e-3)
+
+
+def test_closed_over_tensors_may_change_between_steps(library):
+    body = net(library)
+
+    def steps(wrap):
+        found = []
+        block = wrap(lambda x: body(x * scale) * shift)
+        for value in (0.5, 2.0, 3.0):
+            scale, shift = tf.fill([WIDTH], value), tf.constant(value + 1)
+            with tf.GradientTape() as tape:
+                tape.watch(scale)
+                y = block(WIDE)
+            found.append((y, tape.gradient(y, [scale, *body.trainable_variables])))
+        return found
+
+    assert_same(steps(lambda fn: lowtide.checkpoint(fn, "min")), steps(lambda fn: fn))
+
+
+class Settings:
+    scale = 1.0
+
+
+config = types.ModuleType("config")
+config.__file__, config.scale = __file__, 1.0
+SCALE = 1.0
+
+
+class Scaled(keras.layers.Layer):
+    shared = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.number, self.tensor, self.array = 1.0, tf.constant(1.0), np.ones(WIDTH, "float32")
+        self.table, self._hidden = {"scale": 1.0}, [1.0]
+        self.settings, self.activation = Settings(), tf.tanh
+
+    def helper(self, x):
+        return x * SCALE
+
+    def call(self, x):
+        x = x * self.number * self.tensor * self.array * self.table["scale"] * self._hidden[0]
+        return self.activation(self.helper(x) * self.shared * self.settings.scale * config.scale)
+
+
+def test_python_state_counts_at_every_step(monkeypatch):
+    model = stack(keras, Scaled(), depth=2)
+    first, layer = model.layers[0], model.layers[2]
+    limited = lowtide.checkpoint(model, "min")
+    changes = {
+        "nothing": lambda: None,
+        "frozen": lambda: setattr(first, "trainable", False),
+        "thawed": lambda: setattr(first, "trainable", True),
+        "number": lambda: setattr(layer, "number", 0.9),
+        "tensor": lambda: setattr(layer, "tensor", tf.constant(0.9)),
+        "array": lambda: layer.array.fill(0.9),
+        "table": lambda: layer.table.update({"scale": 0.9}),
+        "private list": lambda: setattr(layer, "_hidden", [0.9]),
+        "settings": lambda: setattr(layer.settings, "scale", 0.9),
+        "function": lambda: setattr(layer, "activation", tf.sin),
+        "class": lambda: monkeypatch.setattr(Scaled, "shared", 0.9),
+        "global": lambda: monkeypatch.setitem(globals(), "SCALE", 0.9),
+        "module": lambda: monkeypatch.setattr(config, "scale", 0.9),
+    }
+
+    def after(change):
+        change()
+        return gradients(limited, X), gradients(model, X)
+
+    with pytest.warns(lowtide.LowtideWarning, match="again and again"):
+        found = {name: after(change) for name, change in changes.items()}
+    for name, (actual, expected) in found.items():
+        assert_same({name: actual}, {name: expected})
+
+
+def test_a_call_is_traced_once_while_nothing_changes(library, planned):
+    traces = iter(range(1000))
+    model = planned(net(library, lambda self, x: (next(traces), x)[1], depth=1))
+    gradients(model)
+    before = next(traces)
+    for _ in range(3):
+        gradients(model, WIDE + 1)
+        model.trainable_variables[0].assign(model.trainable_variables[0] * 0.9)
+    assert next(traces) == before + 1
+
+
+@pytest.mark.parametrize("generator", [random, np.random], ids=["python", "numpy"])
+def test_random_numbers_drawn_in_python_are_not_frozen(library, generator):
+    def steps(model):
+        generator.seed(1)
+        return [gradients(model) for _ in range(3)]
+
+    model = net(library, lambda self, x: x * (0.5 + generator.random()))
+    expected = steps(model)
+    with pytest.warns(lowtide.LowtideWarning, match="(?s)random.*not guaranteed"):
+        assert_same(steps(lowtide.limit(model, "min")), expected)
+
+
+def test_a_generator_of_the_users_own_is_not_frozen():
+    def steps(prepare):
+        generator = np.random.default_rng(0)
+        model = prepare(net(keras, lambda self, x: x * generator.uniform(0.5, 1.5), depth=1))
+        return [gradients(model) for _ in range(3)]
+
+    assert_same(steps(PLANNERS["limit"]), steps(lambda model: model))
+
+
+@pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
+def test_two_blocks_do_not_draw_the_same_numbers(graph):
+    first = lowtide.checkpoint(lambda x: x * tf.random.normal(x.shape), "min")
+    second = lowtide.checkpoint(lambda x: tf.random.normal(x.shape) * x, "min")
+
+    def draws(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            return first(x), second(x), x * tf.random.normal(x.shape)
+
+    tf.random.set_seed(0)
+    found = (tf.function(draws) if graph else draws)(WIDE)
+    assert len({draw.numpy().tobytes() for draw in found}) == 3
+
+
+def test_persistent_tape(library, planned):
+    def both(model):
+        with tf.GradientTape(persistent=True) as tape:
+            y = model(model(WIDE))
+            losses = tf.reduce_sum(y), tf.reduce_sum(y * y)
+        return [tape.gradient(loss, model.trainable_variables) for loss in (*losses, losses[0])]
+
+    assert_same(both(planned(net(library))), both(net(library)))
+
+
+def test_tapes_that_overlap(planned):
+    def both(model):
+        with tf.GradientTape() as outer:
+            first = model(WIDE)
+            with tf.GradientTape() as inner:
+                second = model(first)
+            third = model(second)
+        weights = model.trainable_variables
+        return inner.gradient(second, weights), outer.gradient(third, weights)
+
+    assert_same(both(planned(net(keras))), both(net(keras)))
+
+
+def test_weights_that_change_before_the_backward_pass(planned):
+    def step(model):
+        with tf.GradientTape() as tape:
+            y = model(model(WIDE))
+        for weight in model.trainable_variables:
+            weight.assign(weight * 2)
+        return tape.gradient(y, model.trainable_variables)
+
+    assert_same(step(planned(net(keras))), step(net(keras)))
+
+
+def test_a_tape_that_watches_only_a_frozen_weight(planned):
+    def step(model):
+        model.body[0].trainable = False
+        gradients(model)
+        kernel = model.body[0].kernel.value
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(kernel)
+            y = model(WIDE)
+        return tape.gradient(y, kernel)
+
+    assert_same(step(planned(net(keras))), step(net(keras)))
+
+
+@pytest.mark.parametrize("vectorised", [False, True])
+def test_jacobian(planned, vectorised):
+    def jacobian(model):
+        with tf.GradientTape(persistent=True) as tape:
+            y = tf.reduce_mean(model(WIDE), 0)[:3]
+        return tape.jacobian(y, model.trainable_variables, experimental_use_pfor=vectorised)
+
+    if vectorised:
+        with pytest.raises(lowtide.UnsupportedError, match="experimental_use_pfor=False"):
+            jacobian(planned(net(keras)))
+    else:
+        assert_same(jacobian(planned(net(keras))), jacobian(net(keras)))
+
+
+@pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
+def test_a_second_order_gradient_points_to_function(graph):
+    model = net(keras)
+
+    def penalty():
+        with tf.GradientTape() as outer:
+            slope = tf.reduce_sum(tf.square(gradients(model)[1][0]))
+        return outer.gradient(slope, model.trainable_variables)
+
+    expected = penalty()
+    lowtide.limit(model, "min")
+    with pytest.raises(lowtide.UnsupportedError, match=r"lowtide\.function"):
+        (tf.function(penalty, autograph=False) if graph else penalty)()
+    assert_same(lowtide.function(penalty, "min")(), expected)
+
+
+def test_forward_mode_is_never_silently_wrong(planned):
+    def tangent(model):
+        with tf.autodiff.ForwardAccumulator(WIDE, tf.ones_like(WIDE)) as accumulator:
+            y = model(WIDE)
+        return accumulator.jvp(y)
+
+    with pytest.warns(lowtide.LowtideWarning, match="ForwardAccumulator"):
+        assert_same(tangent(planned(net(keras))), tangent(net(keras)))
+
+
+@pytest.mark.parametrize("backward", [True, False], ids=["trained", "never_differentiated"])
+def test_memory_is_flat_over_200_steps(backward):
+    model = lowtide.limit(net(keras), "min")
+
+    def steps(count):
+        for _ in range(count):
+            with tf.GradientTape() as tape:
+                y = model(WIDE + 1)
+            if backward:
+                tape.gradient(y, model.trainable_variables)
+
+    steps(2)
+    gc.disable()  # tensors must not wait for the cycle collector
+    try:
+        before = in_use()
+        steps(200)
+        assert in_use() - before < ACTIVATION
+    finally:
+        gc.enable()
+
+
+def test_a_deleted_model_is_freed(library, planned):
+    model = planned(net(library))
+    gradients(model, calls=2)
+    weight = model.trainable_variables[0]
+    references = weakref.ref(model), weakref.ref(getattr(weight, "_value", weight))
+    del model, weight
+    for _ in range(3):
+        gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_an_impossible_budget_changes_nothing_and_its_minimum_works(library, planned):
+    def build():
+        norm = library.layers.BatchNormalization()
+        return net(library, lambda self, x: self.norm(x, training=True), norm=norm)
+
+    model = build()
+    before = state(model)
+    with pytest.raises(lowtide.BudgetError) as caught:
+        gradients(planned(model, 1000))
+    assert caught.value.budget == 1000
+    assert_same(state(model), before)
+    model = planned(model, caught.value.minimum)
+    assert_same(gradients(model), gradients(build()), 1e-3)
+    assert added(lambda: gradients(model)) <= caught.value.minimum
+
+
+def test_the_budget_error_survives_autograph():
+    model = lowtide.limit(net(keras), 1000)
+    with pytest.raises(lowtide.BudgetError):
+        tf.function(gradients)(model)
+
+
+def test_too_many_calls_for_the_budget_are_named():
+    model = lowtide.limit(net(keras), 16 * ACTIVATION)
+    with pytest.raises(lowtide.BudgetError, match="earlier calls"):
+        gradients(model, calls=20)
+    assert_same(gradients(model, calls=2), gradients(net(keras), calls=2))
+
+
+def test_what_no_tape_records_is_untouched(library, tmp_path, capsys):
+    def uses(model):
+        with tf.GradientTape() as tape, tape.stop_recording():
+            paused = model(X)
+        calls = paused, model(X, training=True), tf.function(model)(X)
+        model.save(tmp_path / "model.keras")
+        model.export(str(tmp_path / "export"))
+        exported = tf.saved_model.load(str(tmp_path / "export"))
+        copies = (
+            library.models.load_model(tmp_path / "model.keras"),
+            pickle.loads(pickle.dumps(model)),
+            exported.serve,
+        )
+        model.compile(loss="mse")
+        inference = model.predict(X, ROWS, 0), model.evaluate(*batch(), ROWS, 0)
+        return calls, inference, [copy(X) for copy in copies]
+
+    expected = uses(stack(library, depth=2))
+    assert_same(uses(lowtide.limit(stack(library, depth=2), 1000)), expected)
+    assert not status_lines(capsys)
+
+
+def test_a_limited_model_inside_another_that_is_fitted(library):
+    def fitted(prepare):
+        inner = prepare(stack(library))
+        model = library.Sequential([library.Input((FEATURES,)), inner])
+        model.compile(sgd(library), "mse")
+        model.fit(*batch(), batch_size=ROWS - 1000, shuffle=False, verbose=0)
+        return state(model)
+
+    expected = fitted(lambda model: model)
+    with pytest.warns(lowtide.LowtideWarning, match="not fixed in this graph"):
+        assert_same(fitted(lambda model: lowtide.limit(model, "min")), expected)
+
+
+def with_numpy(self, x):
+    return x / float(np.abs(x.numpy()).max()) if self.built else x
+
+
+def with_a_branch(self, x):
+    return x * 2 if self.built and tf.reduce_mean(x) > 0 else x
+
+
+@pytest.mark.parametrize("between", [with_numpy, with_a_branch])
+def test_a_model_that_cannot_be_traced_still_saves_memory(library, between):
+    model = net(library, between, depth=6, block=5)
+    expected, plain = gradients(model), added(lambda: gradients(model))
+    lowtide.limit(model, "50%")
+    with pytest.warns(lowtide.LowtideWarning, match="(?s)sub-layers.*not guaranteed"):
+        assert_same(gradients(model), expected)
+    assert added(lambda: gradients(model)) < 0.65 * plain
+
+
+def test_a_model_that_cannot_be_traced_fits_eagerly(library):
+    def fitted(model):
+        model.compile(sgd(library), "mse", run_eagerly=True)
+        model.fit(WIDE, WIDE, batch_size=ROWS // 2, shuffle=False, verbose=0)
+        return state(model)
+
+    expected = fitted(net(library, with_numpy))
+    with pytest.warns(lowtide.LowtideWarning, match="not guaranteed"):
+        assert_same(fitted(lowtide.limit(net(library, with_numpy), "min")), expected)
+
+
+def test_a_mistake_in_the_call_is_not_blamed_on_tracing():
+    model = lowtide.limit(net(keras), "min")
+    with pytest.raises(ValueError, match="incompatible"):
+        gradients(model, X)
+    assert_same(gradients(model), gradients(net(keras)))
