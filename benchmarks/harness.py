@@ -4,13 +4,19 @@ Memory figures need a fresh process each. Timings need contenders to take turns,
 busy moment hits them all. So every contender stays alive and steps when it is told to.
 """
 
+import contextlib
+import io
+import math
 import multiprocessing
 import os
+import re
 import statistics
 import time
 from dataclasses import dataclass, field
 
 MIB = 2**20
+UNMETERED = 256 * 1024
+"""The allocator does not count smaller tensors, so small weights are added to its figure."""
 
 
 @dataclass
@@ -96,12 +102,23 @@ def _fit(pipe, build, prepare):
         def on_train_batch_end(self, index, logs=None):
             self.block.__exit__(None, None, None)
             if index:
-                pipe.send((self.measured.seconds, self.measured.peak))
+                pipe.send((self.measured.seconds, self.measured.peak + self.unmetered))
             else:
                 first = time.perf_counter() - began
-                resident = tf.config.experimental.get_memory_info("CPU:0")["current"]
-                pipe.send(Result(resident, first, self.measured.peak))
+                tensors = [*model.variables, *model.optimizer.variables, *batch]
+                sizes = [math.prod(t.shape) * tf.as_dtype(t.dtype).size for t in tensors]
+                self.unmetered = sum(size for size in sizes if size < UNMETERED)
+                peak = self.measured.peak + self.unmetered
+                pipe.send(Result(sum(sizes), first, peak, _budget_in(said.getvalue())))
             model.stop_training = not pipe.recv()
 
     began = time.perf_counter()
-    model.fit(data, steps_per_epoch=10**6, shuffle=False, verbose=0, callbacks=[Turns()])
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        model.fit(data, steps_per_epoch=10**6, shuffle=False, verbose=0, callbacks=[Turns()])
+
+
+def _budget_in(status):
+    from lowtide.budget import parse_budget
+
+    match = re.search(r"\(budget (.*?)\)", status)
+    return match and parse_budget(match[1]).amount

@@ -22,6 +22,26 @@ def application(name, batch=16, size=224):
     return _classification(build(weights=None, input_shape=(size, size, 3)), batch)
 
 
+def densenet(blocks=(16, 16, 16), growth=12, batch=64, size=32, spelling="pair"):
+    """DenseNet-BC. `spelling` is "pair" for concat([x, new]) or "list" for concat(features)."""
+
+    def unit(x, filters, kernel):
+        x = layers.ReLU()(layers.BatchNormalization()(x))
+        return layers.Conv2D(filters, kernel, padding="same", use_bias=False)(x)
+
+    inputs = keras.Input((size, size, 3))
+    x = layers.Conv2D(2 * growth, 3, padding="same", use_bias=False)(inputs)
+    for index, count in enumerate(blocks):
+        if index:
+            x = layers.AveragePooling2D(2)(unit(x, x.shape[-1] // 2, 1))
+        features = [x]
+        for _ in range(count):
+            features.append(unit(unit(x, 4 * growth, 1), growth, 3))
+            x = layers.Concatenate()([x, features[-1]] if spelling == "pair" else list(features))
+    x = layers.GlobalAveragePooling2D()(layers.ReLU()(layers.BatchNormalization()(x)))
+    return _classification(keras.Model(inputs, layers.Dense(10, activation="softmax")(x)), batch)
+
+
 def unet(batch=16, size=128, width=32, depth=4):
     def block(x, filters):
         for _ in range(2):
@@ -66,6 +86,7 @@ def chain(batch=4096, depth=200, width=256):
 
 MODELS = {
     "densenet121": lambda: application("DenseNet121"),
+    "densenet-bc-100": densenet,
     "resnet50": lambda: application("ResNet50"),
     "unet": unet,
     "transformer": transformer,

@@ -4,6 +4,9 @@
 class LowtideError(Exception):
     """Base class of lowtide's own errors."""
 
+    # Without these, Keras and AutoGraph rebuild an error from its message as another type.
+    _keras_call_info_injected = ag_pass_through = True
+
 
 class BudgetError(LowtideError):
     """No plan fits the budget. `minimum` is the smallest budget that works, in bytes."""

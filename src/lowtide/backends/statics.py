@@ -38,10 +38,11 @@ def static_key(value: Any) -> Hashable:
         return repr(value)  # NaN equals itself, and -0.0 differs from 0.0
     if isinstance(value, set):
         return set, frozenset(value)
-    if type(value).__hash__ is not object.__hash__:
+    kind: Any = type(value)
+    if kind.__hash__ is not object.__hash__:
         try:
             hash(value)
         except TypeError:
             return ByIdentity(value)
-        return type(value), value
+        return kind, value
     return ByIdentity(value)

@@ -13,11 +13,18 @@ class Rates:
     """Bytes read or written a second."""
     launch: float
     """Seconds to start any kernel."""
+    functions: float
+    """Values of exp, erf and the like a second."""
+    draws: float
+    """Random numbers a second."""
 
-    def seconds(self, flops: float, traffic: float) -> float:
-        return self.launch + flops / self.flops + traffic / self.bandwidth
+    def seconds(
+        self, flops: float, traffic: float, functions: float = 0, draws: float = 0
+    ) -> float:
+        work = flops / self.flops + functions / self.functions + draws / self.draws
+        return self.launch + traffic / self.bandwidth + work
 
 
-# Only the proportions steer a plan, so typical devices are close enough.
-CPU = Rates(flops=3e11, bandwidth=4e10, launch=2e-6)
-ACCELERATOR = Rates(flops=2e13, bandwidth=8e11, launch=5e-6)
+# Typical devices, for steps too small to be worth measuring the real one.
+CPU = Rates(flops=3e11, bandwidth=4e10, launch=2e-6, functions=4e9, draws=6e8)
+ACCELERATOR = Rates(flops=2e13, bandwidth=8e11, launch=5e-6, functions=1e12, draws=1e11)

@@ -2,12 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from lowtide.graph.ir import Graph
 
+Node = TypeVar("Node")
+
 
 def predecessors(graph: Graph) -> list[list[int]]:
-    """For each operation, those that it follows through data, `after` or a shared resource."""
+    """For each operation, those that it follows through data, `after` or a shared resource.
+
+    The lists are shared between callers.
+    """
+    if "predecessors" not in graph.derived:
+        graph.derived["predecessors"] = _predecessors(graph)
+    return graph.derived["predecessors"]
+
+
+def _predecessors(graph: Graph) -> list[list[int]]:
     last_write: dict[int, int] = {}
     readers: dict[int, list[int]] = defaultdict(list)
     result = []
@@ -34,8 +46,8 @@ def successors(before: list[list[int]]) -> list[list[int]]:
 
 
 def depth_first(
-    goals: Iterable[int], needs: Callable[[int], Iterable[int]], seen: set[int]
-) -> Iterator[int]:
+    goals: Iterable[Node], needs: Callable[[Node], Iterable[Node]], seen: set[Node]
+) -> Iterator[Node]:
     """Each goal, preceded by all that it needs. Skips `seen`, which the caller may add to."""
     for goal in goals:
         stack = [(goal, iter(needs(goal)))]

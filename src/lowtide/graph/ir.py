@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+MOST_OPERATIONS = 400_000
+"""The most that a step may trace to. DenseNet121 with Adam has 30,000."""
+
 # Tensors below this size are never worth planning for, unless together they matter.
 _SMALL_BYTES = 32 * 1024
 _SMALL_SHARE = 0.005
@@ -78,6 +81,11 @@ class Graph:
     @property
     def plain(self) -> "Graph":
         return self.original or self
+
+    @cached_property
+    def derived(self) -> dict[str, list[list[int]]]:
+        """Tables that other modules work out once for this graph."""
+        return {}
 
     @cached_property
     def producer(self) -> list[int]:

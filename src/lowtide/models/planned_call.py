@@ -7,7 +7,7 @@ from typing import Any
 
 from lowtide import backends, structure
 from lowtide.backends.protocol import Call, Tensor, Traceable
-from lowtide.errors import LowtideError, TraceError
+from lowtide.errors import TraceError
 from lowtide.models import cuts, scene, segments
 from lowtide.models.surroundings import Place, Surroundings, is_tensor, survey
 from lowtide.notices import Warner
@@ -60,9 +60,6 @@ class PlannedCall:
                 cause = "a size, such as the batch's, is not fixed in this graph."
             except TraceError as error:
                 cause = str(error)
-            except LowtideError as error:
-                scene.keep_intact(error)
-                raise
         # A plain mistake in the user's code shows here, before anything is blamed on tracing.
         result = segments.checkpointed_call(fn, owner, args, kwargs, split=True)
         if cause and tapes.will_differentiate():

@@ -49,11 +49,6 @@ def is_outermost(layer: Any) -> bool:
     return True
 
 
-def keep_intact(error: Exception) -> None:
-    """Keras and AutoGraph rebuild an error from its message, which loses its type and fields."""
-    vars(error).update(_keras_call_info_injected=True, ag_pass_through=True)
-
-
 @contextmanager
 def freeing_intermediates(layers: Sequence[Any]) -> Iterator[None]:
     """A Functional model of Keras 3 holds every layer's output until it returns. Stop that."""

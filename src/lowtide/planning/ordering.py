@@ -46,8 +46,8 @@ def frugal_order(graph: Graph) -> list[int]:
         due[index] = index if milestones[index] else max((due[o] for o in others), default=-1)
     for others in before:
         others.sort(key=lambda other: -depth[other])
-    ends = [index for index, others in enumerate(after) if not others]
-    stops = [index for index, others in enumerate(after) if milestones[index] or not others]
+    ends = [index for index, op in enumerate(graph.ops) if op.writes or not after[index]]
+    stops = sorted({*ends, *(index for index, flag in enumerate(milestones) if flag)})
     orders = [
         _pull(graph, before, after, sorted(goals, key=rank.__getitem__))
         for goals, rank in ((stops, due), (ends, depth))
@@ -63,7 +63,7 @@ def _burden(graph: Graph, order: list[int]) -> int:
 
 def _with_readers_before_writers(graph: Graph) -> list[list[int]]:
     """Updating a variable whose old value is still needed would copy it."""
-    before = predecessors(graph)
+    before = [list(others) for others in predecessors(graph)]
     users: dict[int, list[int]] = defaultdict(list)
     for index, op in enumerate(graph.ops):
         for resource in op.writes:

@@ -1,15 +1,17 @@
 """Picks the plan for a budget."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from lowtide.graph import Graph
 from lowtide.planning.cuts import repeats_for_cuts
 from lowtide.planning.ordering import frugal_order, simulate_plain
 from lowtide.planning.pool import likely_peak, safe_peak
 from lowtide.planning.schedule import Schedule, runs, with_frees
-from lowtide.planning.search import descend, reclaim
+from lowtide.planning.search import descend, improve, reclaim
 from lowtide.planning.simulator import Simulation, simulate
 from lowtide.planning.stages import Recompute, Stages, expand, make_stages
 from lowtide.planning.timeline import Timeline
@@ -17,7 +19,18 @@ from lowtide.planning.timeline import Timeline
 SLOWEST = 4
 """The search stops once a step would take this many times as long."""
 
-_POOL_MARGIN = 0.01
+_GOOD_ENOUGH = 1.03  # no plan can be much cheaper than one that costs this
+_SCOUT_EVERY = 8
+_SCOUT_TRUST = 0.85
+
+Progress = Callable[[int], None]
+"""Hears of each peak that the search reaches."""
+
+
+class _Draft(NamedTuple):
+    peak: int
+    """Bytes in buffers."""
+    keys: list[int]
 
 
 @dataclass(frozen=True)
@@ -45,8 +58,9 @@ class Planner:
     def __init__(self, graph: Graph, recompute: Recompute = True) -> None:
         self.graph = graph
         self.recompute = recompute
-        self._drafts: list[tuple[int, list[int]]] = []  # bytes in buffers, and the runs
+        self._drafts: list[_Draft] = []
         self._plans: dict[int, Plan] = {}
+        self._final: dict[int, Plan] = {}
 
     @cached_property
     def plain_peak(self) -> int:
@@ -54,67 +68,98 @@ class Planner:
         simulation = simulate_plain(self.graph.plain)
         return likely_peak(simulation) if self.graph.pooled else simulation.peak
 
-    def within(self, budget: int, progress: Callable[[int], None] | None = None) -> Plan | None:
+    def within(self, budget: int, progress: Progress | None = None) -> Plan | None:
         """The first plan that fits, so a tighter budget never gets a higher peak."""
-        for index, least in self._each_draft(progress):
-            if least <= budget and self._plan(index).peak <= budget:
-                return self._plan(index)
+        for index in self._each_draft(progress):
+            if self._may_fit(index, budget) and self._plan(index).peak <= budget:
+                return self._improved(index)
         return None
 
-    def smallest(self, progress: Callable[[int], None] | None = None) -> Plan:
+    def smallest(self, progress: Progress | None = None) -> Plan:
         """The plan with the lowest peak."""
-        drafts = list(self._each_draft(progress))
-        best = self._plan(drafts[-1][0])
-        for index, least in reversed(drafts):
-            if least > best.peak:
-                break
-            best = min(self._plan(index), best, key=lambda plan: plan.peak)
-        return best
+        best, *others = reversed(list(self._each_draft(progress)))
+        for index in others:
+            peak = self._plan(best).peak
+            if self._may_fit(index, peak) and self._plan(index).peak <= peak:
+                best = index
+        return self._improved(best)
 
-    def _each_draft(self, progress: Callable[[int], None] | None) -> Iterator[tuple[int, int]]:
-        """Each draft's index, with a lower bound for its peak."""
-        index = 0
-        while True:
+    def _each_draft(self, progress: Progress | None) -> Iterator[int]:
+        for index in itertools.count():
             if index == len(self._drafts):
                 draft = next(self._search, None)
                 if draft is None:
                     return
                 self._drafts.append(draft)
-            least = self.graph.resident + self._drafts[index][0]
             if progress:
-                progress(least)
-            yield index, least
-            index += 1
+                progress(self.graph.resident + self._drafts[index].peak)
+            yield index
 
     @cached_property
     def _stages(self) -> Stages:
         return make_stages(self.graph, frugal_order(self.graph), self.recompute)
 
     @cached_property
-    def _search(self) -> Iterator[tuple[int, list[int]]]:
+    def _requested(self) -> list[int]:
+        return repeats_for_cuts(self._stages)
+
+    @cached_property
+    def _search(self) -> Iterator[_Draft]:
         timeline = Timeline(self._stages)
         timeline.edit(self._requested, [])
         return _drafts(timeline, (SLOWEST - 1) * self.graph.cost)
 
-    @cached_property
-    def _requested(self) -> list[int]:
-        return repeats_for_cuts(self._stages)
+    def _may_fit(self, index: int, budget: int) -> bool:
+        """False only where the plan's peak is over `budget`, and mostly without making it."""
+        bare = self.graph.resident + self._drafts[index].peak
+        return bare <= budget and self._least_peak(index) <= budget
+
+    def _least_peak(self, index: int) -> int:
+        """Drafts are charged at least most of the allowance of the last scout before them.
+
+        That spares making each of them, and passes over those whose allowance is low by luck.
+        """
+        resident, scout = self.graph.resident, index - index % _SCOUT_EVERY
+        if scout == index or not self.graph.pooled:
+            return resident + self._drafts[index].peak
+        allowance = self._plan(scout).peak - resident - self._drafts[scout].peak
+        return resident + self._drafts[index].peak + int(allowance * _SCOUT_TRUST)
 
     def _plan(self, index: int) -> Plan:
         if index not in self._plans:
-            timeline = Timeline(self._stages, self._drafts[index][1])
-            reclaim(timeline, {key % timeline.n for key in self._requested})
-            schedule = with_frees(self.graph, expand(self._stages, timeline.during))
-            simulation = simulate(self.graph, schedule)
-            peak = max(simulation.peak, self.graph.resident + self._drafts[index][0])
-            if self.graph.pooled:
-                peak = max(peak, safe_peak(simulation))
-                peak += int((peak - self.graph.resident) * _POOL_MARGIN)
-            self._plans[index] = Plan(schedule, simulation, peak)
+            self._timeline.become(self._drafts[index].keys)
+            self._plans[index] = self._finished(self._timeline, self._least_peak(index))
         return self._plans[index]
 
+    def _improved(self, index: int) -> Plan:
+        """A cheaper plan with the same peak, if one is found. Cut points are left as they are."""
+        if index not in self._final:
+            plan, draft, timeline = self._plan(index), self._drafts[index], self._timeline
+            if plan.simulation.cost > self.graph.cost * _GOOD_ENOUGH and not self._requested:
+                timeline.become(draft.keys)
+                reclaim(timeline, draft.peak)
+                cost = timeline.cost
+                improve(timeline, draft.peak, cost)
+                if timeline.cost < cost:
+                    other = self._finished(timeline, plan.peak)
+                    plan = other if other.peak == plan.peak else plan
+            self._final[index] = plan
+        return self._final[index]
 
-def _drafts(timeline: Timeline, extra_cost: float) -> Iterator[tuple[int, list[int]]]:
-    yield int(timeline.profile().max(initial=0)), timeline.keys()
+    @cached_property
+    def _timeline(self) -> Timeline:
+        return Timeline(self._stages)
+
+    def _finished(self, timeline: Timeline, least_peak: int) -> Plan:
+        ceiling = int(timeline.profile().max(initial=0))
+        reclaim(timeline, ceiling, {key % timeline.n for key in self._requested})
+        schedule = with_frees(self.graph, expand(self._stages, timeline.during))
+        simulation = simulate(self.graph, schedule)
+        peak = max(simulation.peak, safe_peak(simulation) if self.graph.pooled else 0)
+        return Plan(schedule, simulation, max(peak, least_peak))
+
+
+def _drafts(timeline: Timeline, extra_cost: float) -> Iterator[_Draft]:
+    yield _Draft(int(timeline.profile().max(initial=0)), timeline.keys())
     for peak in descend(timeline, timeline.cost + extra_cost):
-        yield peak, timeline.keys()
+        yield _Draft(peak, timeline.keys())

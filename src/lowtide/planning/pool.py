@@ -16,7 +16,8 @@ _MIB = 2**20
 _ALWAYS_SPLIT = 128 * _MIB
 _SMALLEST_POOLED = 256 * 1024
 _HISTORIES = 16
-_DEVIATIONS = 3
+_DEVIATIONS = 2
+_MARGIN = 0.01
 
 Allocations = list[tuple[int, int]]
 
@@ -28,7 +29,8 @@ def likely_peak(simulation: Simulation) -> int:
 def safe_peak(simulation: Simulation) -> int:
     """A peak that few histories exceed."""
     peaks = pooled_peaks(simulation)
-    return int(max(*peaks, statistics.mean(peaks) + _DEVIATIONS * statistics.stdev(peaks)))
+    bound = max(*peaks, statistics.mean(peaks) + _DEVIATIONS * statistics.stdev(peaks))
+    return int(bound + (bound - sum(size for _, size in simulation.resident)) * _MARGIN)
 
 
 def pooled_peaks(simulation: Simulation) -> list[int]:
@@ -38,7 +40,7 @@ def pooled_peaks(simulation: Simulation) -> list[int]:
         for events in (simulation.resident, simulation.allocations)
     )
     unpooled = simulation.peak - _exact_peak(resident + step)
-    sizes = [size for _, size in resident + step if size > 0]
+    largest = max((size for _, size in step), default=_SMALLEST_POOLED)
     peaks = []
     for history in range(_HISTORIES):
         dice = random.Random(history)
@@ -47,8 +49,8 @@ def pooled_peaks(simulation: Simulation) -> list[int]:
         for _, size in resident:
             pool.take_among_temporaries(size, dice.randint(0, 2))
         held = pool.used
-        for _ in range(dice.randint(0, 3) if history and sizes else 0):
-            pool.take(dice.randint(_SMALLEST_POOLED, dice.choice(sizes)))  # someone else's
+        for _ in range(dice.randint(0, 3) if history else 0):
+            pool.take(dice.randint(_SMALLEST_POOLED, largest))  # someone else's
         others = pool.used - held
         peaks.append(pool.replay(step) - others + unpooled)
     return peaks

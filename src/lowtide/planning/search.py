@@ -1,188 +1,223 @@
-"""Lowers a plan's peak one move at a time, cheapest memory first.
+"""Searches for plans, one move at a time and cheapest memory first.
 
-A move frees a buffer across the current peak and makes it again before its next use, along
-with whichever of its ancestors are not worth keeping for that. Moves are ranked by memory
-saved per second spent, after Dynamic Tensor Rematerialization (Kirisame et al., 2021), with
-memory priced highest where the plan is fullest. The search is greedy and proves nothing
-about optimality. It never sees the budget, so every budget picks from the same sequence.
+Moves are ranked by memory saved per second spent, after Dynamic Tensor Rematerialization
+(Kirisame et al., 2021), with memory priced highest where the plan is fullest. `descend` never
+sees the budget, so all budgets pick from one sequence of peaks. `improve` then looks for a
+cheaper plan with the chosen peak. Both are heuristics and prove nothing about optimality.
 """
 
 import heapq
-from bisect import bisect_left, bisect_right
-from collections.abc import Container, Iterator
-from typing import NamedTuple
+import random
+from collections.abc import Container, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lowtide.planning.moves import STYLES, SWEEP, Style, best_move
 from lowtide.planning.timeline import Timeline
 
 _STRIDE = 0.96  # each round aims at this share of the current peak
 _FINEST_STRIDE = 0.995
 _SPACING = 0.99  # plans closer than this are not worth telling apart
 _PRICE_RANGE = 0.15  # memory this share below the peak is e times cheaper
-_MOST_ANCESTORS = 512
+_DEAR_CANDIDATES = 32  # only the largest buffers are worth a dear move
+_SMALL_GRAPH = 32  # stages; few choices make each count, and random tries are cheap
+_TRIES = 150
+_SWEEP_HEADROOMS = (1.0, 1.06, 1.12, 1.2, 1.3, 1.45)
 
-
-class _Move(NamedTuple):
-    worth: float
-    add: list[int]
-    remove: list[int]
+Profile = NDArray[np.int64]
 
 
 def descend(timeline: Timeline, cost_limit: float) -> Iterator[int]:
     """Change `timeline` in place, yielding its peak each time that is notably lower."""
-    if not timeline.n:
-        return
-    reported = peak = int(timeline.profile().max())
-    stride = _STRIDE
+    reported = peak = _peak(timeline)
+    stride, dice = _STRIDE, random.Random(0)
     while peak and timeline.cost <= cost_limit:
-        ceiling = int(peak * stride)
         start = peak
-        while peak > ceiling and timeline.cost <= cost_limit:
-            moved = False
-            for peak in _relieve(timeline, ceiling):
-                moved = True
-                if peak <= reported * _SPACING:
-                    reported = peak
-                    yield peak
-            if not moved:
+        for peak in _lower(timeline, int(start * stride), cost_limit):
+            if peak <= reported * _SPACING:
+                reported = peak
+                yield peak
+        if peak < start:
+            continue
+        if stride == _FINEST_STRIDE:
+            if not _shake(timeline, start - 1, cost_limit, dice, first_success=True):
                 break
-        if peak >= start:
-            if stride == _FINEST_STRIDE:
-                break
-            stride = _FINEST_STRIDE
+            reported = peak = _peak(timeline)
+            yield peak
+        stride = _FINEST_STRIDE
     if peak < reported:
         yield peak
 
 
-def reclaim(timeline: Timeline, requested: Container[int] = ()) -> None:
-    """Drop the repeated runs that the current peak does not need, dearest first.
+def improve(timeline: Timeline, ceiling: int, cost_limit: float) -> None:
+    """Replace the plan with the cheapest under `ceiling` that costs less than the limit, if any.
+
+    Descending commits early to choices that suit a higher peak. A sweep straight at a ceiling
+    does not: on a chain it makes each segment as long as the memory left for it allows. Where
+    one level of recomputing is not enough, a sweep at a higher ceiling is the better start.
+    """
+    fresh = Timeline(timeline.problem)
+    start = fresh.keys()
+    for headroom in _SWEEP_HEADROOMS:
+        fresh.become(start)
+        if not _reach(fresh, int(ceiling * headroom), cost_limit * 1.1, [SWEEP]):
+            continue
+        aim = _peak(fresh)
+        while aim > ceiling and _reach(
+            fresh, aim := max(ceiling, int(aim * _STRIDE)), cost_limit * 1.1
+        ):
+            pass
+        if _peak(fresh) <= ceiling:
+            reclaim(fresh, ceiling)
+            if fresh.cost < cost_limit:
+                timeline.become(fresh.keys())
+                cost_limit = fresh.cost
+        break
+    _shake(timeline, ceiling, cost_limit, random.Random(0), first_success=False)
+
+
+def reclaim(timeline: Timeline, ceiling: int, requested: Container[int] = ()) -> None:
+    """Drop the repeated runs that `ceiling` does not call for, dearest first.
 
     Operations in `requested` keep their last repeat.
     """
-    if not timeline.n:
-        return
-    peak = timeline.profile().max()
-    repeats = [key for keys in timeline.runs for key in keys[1:]]
     repeats = [
-        k
-        for k in repeats
-        if k % timeline.n not in requested or k != timeline.runs[k % timeline.n][-1]
+        key
+        for op, keys in enumerate(timeline.runs)
+        for key in keys[1 : -1 if op in requested else None]
     ]
     repeats.sort(key=lambda key: (-timeline.stages[key % timeline.n].cost, -key))
+    profile = timeline.profile()
     for key in repeats:
-        if key in timeline.runs[key % timeline.n][1:]:
+        if key in timeline.runs[key % timeline.n][1:] and _may_keep(
+            timeline, key, profile, ceiling
+        ):
             edit = timeline.edit([], [key])
-            if timeline.profile().max() > peak:
+            if _peak(timeline) > ceiling:
                 timeline.restore(edit)
+            profile = timeline.profile()
 
 
-def _excess(profile: NDArray[np.int64], ceiling: int) -> float:
+def _may_keep(timeline: Timeline, key: int, profile: Profile, ceiling: int) -> bool:
+    """A quick test that spares most edits: is there room for the result, less its inputs?"""
+    stage, op = divmod(key, timeline.n)
+    info = timeline.stages[op]
+    previous = timeline.runs[op].index(key) - 1
+    since = max((timeline.deaths[b][previous] for b in info.outputs), default=key) // timeline.n
+    released = sum(timeline.size[b] for b in info.inputs if key in timeline.deaths[b])
+    shared = any(maker in timeline.during[stage] for maker in timeline.suppliers(key))
+    room = ceiling - int(profile[since + 1 : stage].max(initial=0))
+    return info.made - released <= room or (shared and timeline.n <= _SMALL_GRAPH)
+
+
+def _peak(timeline: Timeline) -> int:
+    return int(timeline.profile().max(initial=0))
+
+
+def _reach(
+    timeline: Timeline,
+    ceiling: int,
+    cost_limit: float,
+    styles: Sequence[Style] = STYLES,
+    dice: random.Random | None = None,
+) -> bool:
+    return (
+        min(_lower(timeline, ceiling, cost_limit, styles, dice), default=_peak(timeline)) <= ceiling
+    )
+
+
+def _shake(
+    timeline: Timeline, ceiling: int, cost_limit: float, dice: random.Random, first_success: bool
+) -> bool:
+    """On a small graph, disturb the plan at random and repair it. Keeps the best that fits."""
+    n = timeline.n
+    if not 1 < n <= _SMALL_GRAPH:
+        return False
+    best, found = timeline.keys(), False
+    for _ in range(_TRIES):
+        share = dice.random()
+        repeats = [key for keys in timeline.runs for key in keys[1:] if dice.random() < share]
+        timeline.edit([], repeats)
+        stage = dice.randrange(1, n)
+        start = dice.randrange(stage)
+        extra = range(start, min(stage, start + dice.randint(0, 4)))
+        allowed = (op for op in extra if stage <= timeline.stages[op].deadline)
+        timeline.edit([stage * n + op for op in allowed if op not in timeline.during[stage]], [])
+        if _reach(timeline, ceiling, cost_limit * 1.5, dice.sample(STYLES, len(STYLES)), dice):
+            reclaim(timeline, ceiling)
+        if _peak(timeline) <= ceiling and timeline.cost < cost_limit:
+            best, found, cost_limit = timeline.keys(), True, timeline.cost
+            if first_success:
+                break
+        if dice.random() < 0.5:
+            timeline.become(best)
+    timeline.become(best)
+    return found
+
+
+def _lower(
+    timeline: Timeline,
+    ceiling: int,
+    cost_limit: float,
+    styles: Sequence[Style] = STYLES,
+    dice: random.Random | None = None,
+) -> Iterator[int]:
+    """Work toward `ceiling` while any move helps, yielding the peak after each."""
+    moved = True
+    while moved and _peak(timeline) > ceiling and timeline.cost <= cost_limit:
+        moved = False
+        for peak in _relieve(timeline, ceiling, styles, dice):
+            moved = True
+            yield peak
+
+
+def _excess(profile: Profile, ceiling: int) -> float:
     over = (profile[profile > ceiling] - ceiling).astype(np.float64)
     return float((over * over).sum())
 
 
-def _relieve(timeline: Timeline, ceiling: int) -> Iterator[int]:
-    """Work on the fullest stage, yielding the peak after each move that helped."""
+def _relieve(
+    timeline: Timeline, ceiling: int, styles: Sequence[Style], dice: random.Random | None
+) -> Iterator[int]:
+    """Work on the fullest stage. A sweep refuses moves that raise any stage over the ceiling."""
     profile = timeline.profile()
     stage = int(profile.argmax())
     summit = timeline.summit(stage)
     excess = _excess(profile, ceiling)
-    prices = np.exp((profile / profile[stage] - 1) / _PRICE_RANGE)
+    prices = np.exp(np.minimum(0, profile / max(1, ceiling) - 1) / _PRICE_RANGE)
     rent = [0.0, *np.cumsum(prices).tolist()]
-    buffers = [
-        buffer
-        for buffer, uses in timeline.uses.items()
-        if uses and uses[-1] > summit and timeline.problem.maker[buffer] <= stage
-    ]
-    # Later passes settle for dearer moves, which hold less memory on the way.
-    for thorough, share in ((False, True), (True, True), (True, False)):
+    buffers = timeline.held_across(summit)
+    luck = {buffer: dice.lognormvariate(0, 1) if dice else 1.0 for buffer in buffers}
+    for style in styles:
+        if style.thorough:
+            buffers = heapq.nlargest(_DEAR_CANDIDATES, buffers, key=timeline.size.__getitem__)
         queue = [
-            (-move.worth, buffer)
+            (-move.worth * luck[buffer], buffer)
             for buffer in buffers
-            if (move := _best_move(timeline, buffer, summit, rent, thorough, share))
+            if (move := best_move(timeline, buffer, summit, rent, style))
         ]
         heapq.heapify(queue)
         moved = False
         while queue:
             promised, buffer = heapq.heappop(queue)
-            move = _best_move(timeline, buffer, summit, rent, thorough, share)
+            move = best_move(timeline, buffer, summit, rent, style)
             if move is None:
                 continue
-            if move.worth < -promised * 0.99:  # an earlier move made this one dearer
-                heapq.heappush(queue, (-move.worth, buffer))
+            if move.worth * luck[buffer] < -promised * 0.99:  # an earlier move made it dearer
+                heapq.heappush(queue, (-move.worth * luck[buffer], buffer))
                 continue
             edit = timeline.edit(move.add, move.remove)
-            profile = timeline.profile()
-            if (now := _excess(profile, ceiling)) >= excess:
+            after = timeline.profile()
+            if (now := _excess(after, ceiling)) >= excess or (
+                style.sweep and (after > np.maximum(profile, ceiling)).any()
+            ):
                 timeline.restore(edit)
                 timeline.profile()
                 continue
-            excess, moved = now, True
+            excess, profile, moved = now, after, True
             yield int(profile.max())
             if profile[stage] <= ceiling or timeline.summit(stage) != summit:
                 return
         if moved:
             return
-
-
-def _best_move(
-    timeline: Timeline, buffer: int, summit: int, rent: list[float], thorough: bool, share: bool
-) -> _Move | None:
-    """The best way to be without `buffer` at the key `summit`, if there is one.
-
-    `rent` is the running sum of the price of a byte. `thorough` takes the move that frees
-    most instead of the most economical. `share` lets a run replace the next run of the same
-    operation, which then costs no time but holds its result for longer.
-    """
-    n, stages, size, maker = timeline.n, timeline.stages, timeline.size, timeline.problem.maker
-    op, uses = maker[buffer], timeline.uses[buffer]
-    runs = timeline.runs[op]
-    index = bisect_right(runs, summit) - 1
-    if index < 0 or runs[index] == summit or timeline.deaths[buffer][index] <= summit:
-        return None
-    position = bisect_left(uses, summit)
-    stage = min(uses[position] // n, n - 1)
-    if uses[position] == summit or stage * n + op <= summit or stage > stages[op].deadline:
-        return None
-    last_needed = max(runs[index], uses[position - 1] if position else 0)
-    saved = size[buffer] * (rent[stage + 1] - rent[min(last_needed // n + 1, summit // n)])
-    if stage > summit // n:
-        saved -= size[buffer] * (rent[stage + 1] - rent[stage])
-    unused = last_needed == runs[index] and (stages[op].movable or runs[index] // n != op)
-    cost = stages[op].cost * (0.01 if unused else 1) + 1e-9
-    add, remove = [stage * n + op], []
-    kept: list[tuple[float, int, int]] = []  # ancestors that must be held for longer
-    known = set(stages[op].outputs)
-    held, best, extent = 0.0, 0.0, (0, 0)
-    while True:
-        for needed in stages[op].inputs:
-            if needed not in known:
-                known.add(needed)
-                latest = bisect_right(timeline.runs[maker[needed]], stage * n + op) - 1
-                death = timeline.deaths[needed][latest] // n
-                if death < stage:
-                    price = size[needed] * (rent[stage] - rent[min(death + 1, stage - 1)])
-                    held += price
-                    if stage <= stages[maker[needed]].deadline:
-                        heapq.heappush(kept, (-price, needed, latest))
-        worth = saved - held if thorough else (saved - held) / cost
-        if worth > best:
-            best, extent = worth, (len(add), len(remove))
-            ranking = (saved - held) / cost
-        if not kept or len(add) > _MOST_ANCESTORS or (not thorough and saved / cost <= best):
-            break
-        price, needed, latest = heapq.heappop(kept)
-        held += price
-        op = maker[needed]
-        if stage * n + op in add:
-            continue
-        add.append(stage * n + op)
-        later = timeline.runs[op][latest + 1 : latest + 2] if share else []
-        if later:
-            remove += later
-            saved -= stages[op].made * (rent[later[0] // n] - rent[stage])
-        else:
-            cost += stages[op].cost
-    return _Move(ranking, add[: extent[0]], remove[: extent[1]]) if best else None

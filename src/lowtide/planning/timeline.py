@@ -32,6 +32,10 @@ class Timeline:
         self.uses: dict[int, list[int]] = {buffer: [] for buffer in problem.maker}
         self.deaths: dict[int, list[int]] = {buffer: [] for buffer in problem.maker}
         """For each buffer, the key after which each of its runs is freed."""
+        self._buffers = np.array(list(problem.maker), np.int64)
+        self._made_at = np.array(list(problem.maker.values()), np.int64)
+        self._last_use = np.zeros(len(problem.maker), np.int64)
+        self._row = {buffer: row for row, buffer in enumerate(problem.maker)}
         self._freed: dict[int, int] = defaultdict(int)
         self._net = np.zeros(n + 1, np.int64)
         self._rise = np.zeros(n, np.int64)
@@ -60,13 +64,27 @@ class Timeline:
         """The key at which `stage` holds most."""
         return self._summit[stage]
 
+    def held_across(self, key: int) -> list[int]:
+        """The buffers that are in memory both before and after `key`."""
+        found = (self._made_at <= key // self.n) & (self._last_use > key)
+        return [
+            buffer
+            for buffer in self._buffers[found].tolist()
+            if (run := bisect_left(self.runs[self.problem.maker[buffer]], key))
+            and self.deaths[buffer][run - 1] > key
+        ]
+
+    def become(self, keys: list[int]) -> None:
+        old, new = set(self.keys()), set(keys)
+        self.restore((sorted(new - old), sorted(old - new)), undo=False)
+
     def edit(self, add: list[int], remove: list[int]) -> Edit:
         """Add and remove runs, then drop every run that is left without a user."""
         add, remove = list(add), list(remove)
         self.restore((add, remove), undo=False)
         suspects = [key % self.n for key in add]
         for key in remove:
-            suspects += self._suppliers(key)
+            suspects += self.suppliers(key)
         while suspects:
             op = suspects.pop()
             for key in [key for key in self.runs[op] if self._is_idle(key)]:
@@ -75,7 +93,7 @@ class Timeline:
                     add.remove(key)
                 else:
                     remove.append(key)
-                suspects += self._suppliers(key)
+                suspects += self.suppliers(key)
         return add, remove
 
     def restore(self, edit: Edit, undo: bool = True) -> None:
@@ -86,7 +104,7 @@ class Timeline:
         for key in remove:
             self._remove(key)
 
-    def _suppliers(self, key: int) -> list[int]:
+    def suppliers(self, key: int) -> list[int]:
         return [self.problem.maker[buffer] for buffer in self.stages[key % self.n].inputs]
 
     def _is_idle(self, key: int) -> bool:
@@ -124,6 +142,7 @@ class Timeline:
 
     def _update_buffer(self, buffer: int) -> None:
         runs, uses = self.runs[self.problem.maker[buffer]], self.uses[buffer]
+        self._last_use[self._row[buffer]] = uses[-1] if uses else 0
         deaths = []
         for index, start in enumerate(runs, 1):
             count = bisect_left(uses, runs[index]) if index < len(runs) else len(uses)

@@ -25,7 +25,7 @@ class Verification:
     compared: int
     """Outputs and variables."""
     largest_difference: float
-    """Relative to the size of the result."""
+    """Relative to the size of the largest result."""
     peak: int
     """The estimated peak of the plan that was checked."""
     recomputed: int
@@ -93,7 +93,10 @@ def compare(backend: Backend, decision: Decision, call: Call) -> Verification:
             "outside its variables (an iterator, a Python callback), that is the likely cause."
         )
     return Verification(
-        len(plain), float(relative.max(initial=0)), decision.peak, decision.recomputed
+        len(plain),
+        float(errors.max(initial=0) / (sizes.max(initial=0) or 1)),
+        decision.peak,
+        decision.recomputed,
     )
 
 

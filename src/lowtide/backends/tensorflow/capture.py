@@ -1,5 +1,6 @@
 """Traces a function, and turns the trace into programs."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,7 @@ from lowtide.backends.tensorflow.tape import forbid_gradient
 from lowtide.backends.tracing import trace_error
 from lowtide.errors import UnsupportedError
 from lowtide.graph import Graph
+from lowtide.graph.ir import MOST_OPERATIONS
 from lowtide.planning.schedule import Schedule, runs
 
 _NEEDS_A_VALUE = ("symbolic tf.Tensor", "symbolic `tf.Tensor`", "SymbolicTensor", "eager execution")
@@ -29,7 +31,22 @@ def concrete_function(flat: Callable[..., Any], call: Call) -> Any:
         tf.TensorSpec(None if tensor.shape.rank is None else shape, tensor.dtype)
         for tensor, shape in zip(call.tensors, call.shapes, strict=True)
     ]
-    return tf.function(flat, autograph=False).get_concrete_function(*specs)
+
+    def bounded(*tensors: tf.Tensor) -> Any:
+        count = itertools.count()
+
+        def check() -> None:
+            if next(count) == MOST_OPERATIONS:
+                raise UnsupportedError(
+                    f"This step has over {MOST_OPERATIONS:,} operations, more than lowtide plans. "
+                    "A Python loop is unrolled as it is traced: write it with tf.scan or "
+                    "tf.while_loop, or run it eagerly and call a limited model in each round."
+                )
+
+        with private.counting_operations(check):
+            return flat(*tensors)
+
+    return tf.function(bounded, autograph=False).get_concrete_function(*specs)
 
 
 def trace(fn: Callable[..., Any], call: Call, repeatable: bool = False) -> "Trace":

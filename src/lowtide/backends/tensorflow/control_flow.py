@@ -99,7 +99,7 @@ def _trip_count(condition: Body, constants: Sequence[Any]) -> int | None:
     }
     bounds = []
     for node in condition.nodes:
-        given = [known.get(port) for port in node.inputs]
+        given: list[Any] = [known.get(port) for port in node.inputs]
         if node.op == "Const":
             known[node.name, 0] = tf.make_ndarray(node.proto.attr["value"].tensor)
         elif node.op in ("Identity", "Cast", "Squeeze"):

@@ -51,6 +51,10 @@ class Emitter:
         paced = graph.is_paced(op)
         if paced and self.previous:
             gated = [p for p, value in enumerate(op.inputs) if graph.large[value]]
+            if template.op == "MaxPoolGrad":
+                gated = [
+                    p for p in gated if p != 1
+                ]  # oneDNN's fast kernel must see the pooling itself
             for position in gated or range(len(inputs[:1])):
                 inputs[position] = self._gate(op, position, template)
             if not inputs:

@@ -173,7 +173,7 @@ class Programs:
     ) -> list[Any]:
         halves = self._halves
         if halves._boxed and not tf.executing_eagerly():
-            raise private.past_autograph(_not_vectorised())
+            raise _not_vectorised()
         inputs = [*tensors, *saved, *self._seeds(upstream)]
         outputs = self._functions.backward(inputs)
         tape.forbid_gradient(outputs, inputs, _no_second_order)

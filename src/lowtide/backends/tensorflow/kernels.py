@@ -9,7 +9,7 @@ from typing import Any
 from lowtide.backends.tensorflow.devices import Device
 from lowtide.backends.tensorflow.nodes import Node
 from lowtide.backends.tensorflow.shapes import Spec, item_size
-from lowtide.graph import costs
+from lowtide.graph.costs import Rates
 
 
 def _names(text: str) -> frozenset[str]:
@@ -35,9 +35,6 @@ _IN_PLACE = _TRANSCENDENTAL | _names(
 _REDUCTIONS = _names("Sum Mean Prod Max Min All Any EuclideanNorm")
 _SHAPE_ONLY = _names("Shape ShapeN Size Rank ZerosLike OnesLike")
 
-# Passes over memory that these take on a CPU, where a copy takes one.
-_TRANSCENDENTAL_PASSES = 2
-_RANDOM_PASSES = 16
 _IM2COL_BYTES = 30 * 2**20
 _ONEDNN_TYPES = (1, 14)  # float32 and bfloat16
 
@@ -67,11 +64,21 @@ def shared_inputs(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec]) -
     return None
 
 
+def hidden_bytes(node: Node, output: Spec, device: Device) -> int:
+    """What travels with a result: oneDNN hands a pooling's gradient a byte for each maximum."""
+    return output.elements if node.op == "MaxPool" and device.onednn else 0
+
+
 def describe(
-    node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec], axes: Any, device: Device
+    node: Node,
+    inputs: Sequence[Spec],
+    outputs: Sequence[Spec],
+    axes: Any,
+    device: Device,
+    rates: Rates,
 ) -> Kernel:
     """`axes` is the value of the last input, if that is a constant."""
-    op, rates = node.op, costs.ACCELERATOR if device.gpu else costs.CPU
+    op = node.op
     traffic = sum(spec.size for spec in (outputs if op in _SHAPE_ONLY else (*inputs, *outputs)))
     if op in _SLICES or op.startswith(("Gather", "ResourceGather")):
         traffic = 2 * sum(spec.size for spec in outputs)
@@ -89,10 +96,9 @@ def describe(
         scratch = inputs[0].size if _needs_transpose(inputs[0].shape, axes) else 0
     elif op in ("MaxPoolGrad", "MaxPoolGradV2"):
         scratch = inputs[1].size + 8 * inputs[1].elements  # the pooling again, with its argmax
-    elif not device.gpu and op in _TRANSCENDENTAL:
-        traffic *= _TRANSCENDENTAL_PASSES
-    elif not device.gpu and ("Random" in op or "TruncatedNormal" in op):
-        traffic *= _RANDOM_PASSES
+    elements = max((spec.elements for spec in outputs), default=0)
+    functions = elements * (op in _TRANSCENDENTAL)
+    draws = elements * ("Random" in op or "TruncatedNormal" in op)
     reuses = tuple(
         position
         for position, spec in enumerate(inputs if op in _IN_PLACE else ())
@@ -100,7 +106,9 @@ def describe(
     )
     if "CrossEntropy" in op:
         reuses = reuses[:1] if reuses[:1] == (0,) else ()
-    return Kernel(rates.seconds(flops, traffic + 2 * scratch), scratch, flops > 0, reuses)
+    return Kernel(
+        rates.seconds(flops, traffic + 2 * scratch, functions, draws), scratch, flops > 0, reuses
+    )
 
 
 def _convolution(op: str, inputs: Sequence[Spec], output: Spec, device: Device) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from lowtide.backends.tensorflow.inference import body_shapes
 from lowtide.backends.tensorflow.nodes import Body, Library, Node, Port
 from lowtide.backends.tensorflow.shapes import RESOURCE, VARIANT, Dims, Spec
 from lowtide.graph import Graph, Op, Value
+from lowtide.graph.costs import Rates
 from lowtide.planning.ordering import simulate_plain
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
@@ -57,6 +58,7 @@ class Lowered:
 @dataclass(frozen=True)
 class Context:
     device: Device
+    rates: Rates
     library: Library
     guesses: list[str] = field(default_factory=list)
 
@@ -125,7 +127,7 @@ class _Builder:
         inputs = [self.ports[port] for port in node.inputs]
         given = [self.specs[value] for value in inputs]
         made, estimated = self._output_specs(node, inputs)
-        sizes = [spec.size for spec in made]
+        sizes = [spec.size + kernels.hidden_bytes(node, spec, self.context.device) for spec in made]
         bases = self._bases(node, inputs, given, made)
         calls = node.op in library or any(nodes.function_references(node.proto, library))
         wanted = [(node.name, position) in self.used for position in range(len(made))]
@@ -138,7 +140,10 @@ class _Builder:
             kernel, summary = kernels.Kernel(0.0), None
         else:
             axes = self.constants.get(inputs[-1]) if inputs else None
-            kernel, summary = kernels.describe(node, given, made, axes, self.context.device), None
+            kernel, summary = (
+                kernels.describe(node, given, made, axes, self.context.device, self.context.rates),
+                None,
+            )
             if made and made[0].dtype == VARIANT:
                 sizes[0] = self._contents(node, inputs)
         device = "" if self.context.device.holds(node.proto.device) else node.proto.device

@@ -46,6 +46,8 @@ class _Editor:
         """For a tensor that only repeats a smaller one, that smaller one."""
 
     def rewrite(self, node: Node) -> Node:
+        if node.op == "Transpose":
+            return self._transposed_product(node)
         if node.op not in (*_BROADCASTING, *_SIGN_ONLY, "Tile", "BroadcastTo", "AddN"):
             return node
         shape = self._shape((node.name, 0))
@@ -87,6 +89,25 @@ class _Editor:
         small = self.narrow[node.name, 0] = self._add(node, op, inputs)
         target = self._constant(node, np.array(shape, np.int32))
         return _node(node, node.name, "BroadcastTo", [small, target], Tidx=attribute_type(tf.int32))
+
+    def _transposed_product(self, node: Node) -> Node:
+        """The transpose of a product is the product of the transposes, which takes no copy."""
+        product, order = (self.nodes.get(name) for name, _ in node.inputs)
+        if not (product and order) or (product.op, order.op) != ("BatchMatMulV2", "Const"):
+            return node
+        axes, attributes = tf.make_ndarray(order.proto.attr["value"].tensor), product.proto.attr
+        if (
+            node.after
+            or product.after
+            or len(self.users[product.name, 0]) > 1
+            or not tf.as_dtype(attributes["T"].type).is_floating
+            or list(axes) != [*range(len(axes) - 2), len(axes) - 1, len(axes) - 2]
+        ):
+            return node
+        swapped = _node(product, node.name, product.op, product.inputs[::-1], **attributes)
+        swapped.proto.attr["adj_x"].b = not attributes["adj_y"].b
+        swapped.proto.attr["adj_y"].b = not attributes["adj_x"].b
+        return swapped
 
     def _with_mask(self, node: Node) -> Node:
         """Keep a byte an element where the backward pass needs only an activation's sign."""

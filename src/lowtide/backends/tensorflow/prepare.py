@@ -1,16 +1,19 @@
 """From a traced function to the graph that is planned."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
-from lowtide.backends.tensorflow import devices, nodes, shapes
+from lowtide.backends.tensorflow import devices, nodes, rates, shapes
+from lowtide.backends.tensorflow.inference import Shapes
 from lowtide.backends.tensorflow.lowering import Argument, Context, Lowered, lower
 from lowtide.backends.tensorflow.optimize import argument_type, optimize
 from lowtide.backends.tensorflow.peephole import polish
 from lowtide.backends.tensorflow.shapes import Spec
+from lowtide.graph.costs import Rates
 from lowtide.graph.rewrites import simplify
 
 
@@ -30,12 +33,21 @@ def prepare(
     body = nodes.graph_body(graph_def, [tensor.op.name for tensor in inputs], results, order)
     library = nodes.library_of(graph_def)
     # Bodies as traced still carry their shapes, so sizes are read from those.
-    context = Context(device, library | nodes.library_of(traced))
+    context = Context(device, _rates(device, inferred), library | nodes.library_of(traced))
     arguments = [_describe(tensor, context) for tensor in inputs]
     original = lower(body, arguments, inferred, context).graph
     lowered = lower(polish(body, inferred, keep), arguments, inferred, context)
     graph = replace(simplify(lowered.graph), original=original, guesses=original.guesses)
     return replace(lowered, graph=graph), library
+
+
+def _rates(device: devices.Device, inferred: Shapes) -> Rates:
+    """Measuring takes time and memory, which only a step with large tensors can spare."""
+    counts = (
+        math.prod(d or ()) for found in inferred.values() for d in found if shapes.is_known(d)
+    )
+    large = max(counts, default=0) >= rates.WORTH_MEASURING
+    return rates.measured_rates(device) if large else rates.typical_rates(device)
 
 
 def _describe(tensor: tf.Tensor, context: Context) -> Argument:

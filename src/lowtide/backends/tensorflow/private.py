@@ -90,10 +90,21 @@ def with_callers_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
     return converted if enabled else fn
 
 
-def past_autograph(error: Exception) -> Exception:
-    """AutoGraph would turn an exception of a type that it does not know into a StagingError."""
-    vars(error)["ag_pass_through"] = True
-    return error
+@contextmanager
+def counting_operations(notice: Callable[[], None]) -> Iterator[None]:
+    """Call `notice` before each operation is added to this graph."""
+    graph = tf.compat.v1.get_default_graph()
+    create = graph._create_op_internal
+
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        notice()
+        return create(*args, **kwargs)
+
+    graph._create_op_internal = counted
+    try:
+        yield
+    finally:
+        del graph._create_op_internal
 
 
 @contextmanager

@@ -62,7 +62,7 @@ def forbid_gradient(
     """Raise where a gradient through a registered function would silently be None."""
 
     def refuse(*_: Any) -> None:
-        raise private.past_autograph(error())
+        raise error()
 
     if outputs and not tf.executing_eagerly():
         private.set_gradient(outputs[0].op, refuse)

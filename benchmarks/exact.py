@@ -1,0 +1,108 @@
+"""The cheapest plan for a small graph, as an integer programme, and the planner's distance to it.
+
+The formulation follows Checkmate (Jain et al., 2020): operations have a fixed order, and before
+each one any earlier ones may run again, once each and in order. It is optimal among those plans,
+which are the ones that the planner searches. In-place reuse is left out.
+"""
+
+import random
+
+import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.sparse import coo_array
+
+from lowtide.graph import Graph, Op, Value
+from lowtide.planning.ordering import frugal_order
+from lowtide.planning.planner import SLOWEST, Planner
+from lowtide.planning.stages import make_stages
+
+UNIT = 2**20
+
+
+def optimum(graph, budget):
+    """The least total cost within `budget` bytes, or None if no plan fits."""
+    problem = make_stages(graph, frugal_order(graph), True)
+    stages, n = problem.stages, len(problem.stages)
+    users = {b: [j for j in range(n) if b in stages[j].inputs] for b in problem.maker}
+    columns, rows = {}, []
+
+    def at_most(bound, *terms):
+        rows.append((bound, [(columns.setdefault(key, len(columns)), k) for k, key in terms]))
+
+    # ("run", t, i): i runs in stage t. ("held", t, b): b exists as stage t begins.
+    # ("live", t, i, b): b takes memory while i runs in stage t.
+    for t in range(n):
+        if not stages[t].movable:
+            at_most(-1, (-1, ("run", t, t)))
+        for i in range(t + 1):
+            if t > stages[i].deadline:
+                at_most(0, (1, ("run", t, i)))
+            for b in stages[i].inputs:
+                at_most(
+                    0, (1, ("run", t, i)), (-1, ("run", t, problem.maker[b])), (-1, ("held", t, b))
+                )
+            memory = [(stages[i].scratch / UNIT, ("run", t, i))]
+            for b, maker in problem.maker.items():
+                if maker > t:
+                    continue
+                reasons = [("held", t, b)] if maker >= i else [("held", t + 1, b)]
+                reasons += [("run", t, j) for j in (maker, *users[b]) if maker <= i <= j <= t]
+                for reason in reasons:
+                    at_most(0, (1, reason), (-1, ("live", t, i, b)))
+                memory.append((graph.footprint[b] / UNIT, ("live", t, i, b)))
+            at_most((budget - graph.resident) / UNIT, *memory)
+        for b, maker in problem.maker.items():
+            if maker == t:
+                at_most(0, (1, ("held", t, b)))
+            if maker <= t:
+                at_most(0, (1, ("held", t + 1, b)), (-1, ("held", t, b)), (-1, ("run", t, maker)))
+    for b in problem.results:
+        at_most(-1, (-1, ("held", n, b)))
+
+    entries = [(row, column, k) for row, (_, terms) in enumerate(rows) for column, k in terms]
+    row, column, data = zip(*entries, strict=True)
+    result = milp(
+        [stages[key[2]].cost if key[0] == "run" else 0 for key in columns],
+        constraints=LinearConstraint(coo_array((data, (row, column))), ub=[r[0] for r in rows]),
+        integrality=[key[0] != "live" for key in columns],
+        bounds=Bounds(0, 1),
+    )
+    return result.fun if result.success else None
+
+
+def small_step(seed, layers=4):
+    """A forward pass with skip connections and uneven sizes and costs, and its backward pass."""
+    dice = random.Random(seed)
+    values, ops = [Value(UNIT)], []
+
+    def add(inputs, size, cost):
+        values.append(Value(size))
+        ops.append(Op(f"op{len(ops)}", tuple(inputs), (len(values) - 1,), cost, heavy=True))
+        return len(values) - 1
+
+    for layer in range(layers):
+        skip = [dice.randrange(layer)] if layer and dice.random() < 0.35 else []
+        add([layer, *skip], dice.randint(1, 6) * UNIT, dice.randint(1, 9))
+    gradient = add([layers], values[layers].size, 1)
+    for op in reversed(ops[:layers]):
+        saved = [*op.inputs, *op.outputs[: dice.randint(0, 1)]]
+        gradient = add([gradient, *saved], values[op.inputs[0]].size, 2 * op.cost)
+    return Graph(tuple(values), tuple(ops), (0,), (gradient,))
+
+
+def gaps(graph):
+    """The planner's cost over the optimum at every budget that can be met; inf if it found none."""
+    planner, found = Planner(graph), []
+    for budget in range(planner.within(2**60).peak - UNIT, 0, -UNIT):
+        best = optimum(graph, budget)
+        if best is None or best > SLOWEST * graph.cost:
+            break
+        plan = planner.within(budget)
+        found.append(plan.simulation.cost / best if plan else np.inf)
+    return found
+
+
+if __name__ == "__main__":
+    ratios = np.array([gap for seed in range(12) for gap in gaps(small_step(seed, 4 + seed % 2))])
+    print(f"{len(ratios)} budgets on 12 graphs of 9 and 11 operations")
+    print(f"optimal at {np.mean(ratios < 1 + 1e-6):.1%} of them, worst {ratios.max():.3f}x")

@@ -1,0 +1,64 @@
+"""Measures a device's rates once, and remembers them.
+
+Plans follow from costs. With the rates on disk, every process on a machine makes the same plan,
+and a minimum that one of them reports holds in the next.
+"""
+
+import hashlib
+import json
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from lowtide.graph.costs import Rates
+
+FORMAT_VERSION = 1
+
+_SECONDS_EACH = 0.15
+_known: dict[str, Rates] = {}
+
+
+def remembered_rates(device: str, measure: Callable[[], Rates]) -> Rates:
+    """`device` describes all that the rates depend on."""
+    if device not in _known:
+        name = f"rates-{hashlib.sha256(device.encode()).hexdigest()[:16]}.json"
+        path = Path(
+            os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lowtide", name
+        )
+        _known[device] = _read(path) or _write(path, device, measure())
+    return _known[device]
+
+
+def fastest(run: Callable[[], object]) -> float:
+    """The seconds of the quickest of several runs, which other programs disturbed least."""
+    run()
+    best, deadline = math.inf, time.perf_counter() + _SECONDS_EACH
+    while (start := time.perf_counter()) < deadline or best == math.inf:
+        run()
+        best = min(best, time.perf_counter() - start)
+    return best
+
+
+def _read(path: Path) -> Rates | None:
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        record = json.loads(path.read_text(encoding="utf-8"))
+        if record["version"] == FORMAT_VERSION and all(
+            0 < r < math.inf for r in record["rates"].values()
+        ):
+            return Rates(**record["rates"])
+    return None
+
+
+def _write(path: Path, device: str, rates: Rates) -> Rates:
+    record = {"version": FORMAT_VERSION, "device": device, "rates": asdict(rates)}
+    with suppress(OSError):  # without a cache, each process measures for itself
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            json.dump(record, file, indent=2)
+        os.replace(file.name, path)
+    return rates

@@ -1,0 +1,63 @@
+"""Times a few kernels on the device."""
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import tensorflow as tf
+
+from lowtide.backends.calibration import fastest, remembered_rates
+from lowtide.backends.tensorflow import private
+from lowtide.backends.tensorflow.devices import Device
+from lowtide.graph import costs
+from lowtide.graph.costs import Rates
+
+WORTH_MEASURING = 3 * 2**20
+"""Elements in a step's largest tensor. Measuring takes about three tensors of that size."""
+
+_SIDE = 2048
+_LAUNCHES = 200
+
+
+def typical_rates(device: Device) -> Rates:
+    return costs.ACCELERATOR if device.gpu else costs.CPU
+
+
+def measured_rates(device: Device) -> Rates:
+    cards = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
+    threads = tf.config.threading.get_intra_op_parallelism_threads()
+    facts = platform.node(), psutil.cpu_count(), threads, tf.__version__, device, list(cards)
+    return remembered_rates(repr(facts), lambda: _measure(device))
+
+
+def _measure(device: Device) -> Rates:
+    def seconds(run: Callable[[], Any]) -> float:
+        return fastest(lambda: (run(), tf.test.experimental.sync_devices()))
+
+    def launches(x: tf.Tensor) -> tf.Tensor:
+        for _ in range(_LAUNCHES):
+            x = tf.sin(x) * x
+        return x
+
+    with private.eager_mode(), private.stop_recording(), tf.device(device.name):
+        x = tf.fill([_SIDE, _SIDE], 0.5)
+        square = x if device.gpu else x[:1024, :1024]
+        elements, idle = _SIDE * _SIDE, seconds(lambda: None)
+        small = tf.function(launches, autograph=False)
+        tiny = tf.ones([2])
+
+        def busy(run: Callable[[], Any]) -> float:
+            total = seconds(run)
+            return max(total - idle, total / 10)
+
+        row = x[0, :256]
+        rows = tf.reshape(x, [-1, 256])  # scaling by channel is the typical cheap operation
+        copy, exponentials = busy(lambda: rows * row), busy(lambda: tf.math.erfc(x))
+        return Rates(
+            flops=2 * square.shape[0] ** 3 / busy(lambda: square @ square),
+            bandwidth=8 * elements / copy,
+            launch=busy(lambda: small(tiny)) / (2 * _LAUNCHES),
+            functions=elements / max(exponentials - copy, copy / 10),
+            draws=elements / busy(lambda: tf.random.stateless_uniform(x.shape, (0, 0))),
+        )
