@@ -3,23 +3,26 @@
 python benchmarks/curves.py [MODEL ...]   measures, then rewrites the table and plot in docs/
 """
 
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import publish
 from harness import Contender, race
 
-DOCS = Path(__file__).parents[1] / "docs"
 RESULTS = Path(__file__).with_name("curves.json")
-ROUNDS = 7
+ROUNDS = 11
 
 # Budgets, and how many blocks the hand-tuned model recomputes as one.
 SWEEPS = {
-    "densenet121": (["30%", "20%", "13%"], [1]),
-    "densenet-bc-100": (["30%", "17%", "11%"], [1]),
+    "densenet121": (["20%", "13%"], [1]),
+    "densenet-bc-100": (["30%", "16%"], [1]),
     "resnet50": (["75%", "50%", "35%"], [1]),
     "unet": (["75%", "50%", "35%"], [1]),
     "transformer": (["75%", "50%", "35%", "31%"], [1]),
-    "chain": (["50%", "28%", "24.5%"], [14]),
+    "chain": (["28%", "24.6%"], [14]),
 }
 
 
@@ -29,26 +32,51 @@ def build(name):
     return zoo.MODELS[name]()
 
 
+def build_in_remat_scope(name):
+    import keras
+
+    with keras.RematScope(mode="full"):
+        return build(name)
+
+
 def limited(budget, model):
     import lowtide
 
     return lowtide.limit(model, budget)
 
 
-def by_hand(stride, remat, model):
+def by_hand(stride, model):
     import peers
 
-    return peers.hand_tuned(model, stride, remat)
+    return peers.hand_tuned(model, stride)
+
+
+def start(entry):
+    tool, _, builder, prepare = entry
+    try:
+        return Contender(builder, prepare)
+    except RuntimeError as error:
+        if tool != "keras.RematScope":
+            raise
+        print(f"{tool} does not run: {' '.join(str(error).split())[:200]}")
 
 
 def measure(name):
     budgets, strides = SWEEPS[name]
-    entries = [("plain", "", None)]
-    entries += [("tf.recompute_grad", f"{s} block", partial(by_hand, s, False)) for s in strides]
-    entries += [("lowtide", budget, partial(limited, budget)) for budget in budgets]
-    contenders = [Contender(partial(build, name), prepare) for _, _, prepare in entries]
-    results = race(contenders, ROUNDS)
-    plain = results[0]
+    model = partial(build, name)
+    entries = [("plain", "", model, None)]
+    entries += [("keras.RematScope", "full", partial(build_in_remat_scope, name), None)]
+    entries += [("tf.recompute_grad", f"every {s}", model, partial(by_hand, s)) for s in strides]
+    entries += [("lowtide", budget, model, partial(limited, budget)) for budget in budgets]
+    # First steps are timed for the plain model and the tightest plan, so those start alone.
+    contenders = [start(entries[0])]
+    with ThreadPoolExecutor(2) as pool:
+        contenders += pool.map(start, entries[1:-1])
+    contenders.append(start(entries[-1]))
+    entries = [entry for entry, found in zip(entries, contenders, strict=True) if found]
+    results = race([found for found in contenders if found], ROUNDS)
+    plain, tightest = results[0], results[-1]
+    first = round(tightest.first_seconds / plain.first_seconds, 2)
     return [
         {
             "tool": tool,
@@ -58,7 +86,16 @@ def measure(name):
             "step_memory": result.step_memory,
             "seconds": round(result.median, 3),
             "time": round(result.median / plain.median, 3),
-            "first": round(result.first_seconds / plain.first_seconds, 2),
+            "first": first if result is tightest else None,
         }
-        for (tool, setting, _), result in zip(entries, results, strict=True)
+        for (tool, setting, _, _), result in zip(entries, results, strict=True)
     ]
+
+
+if __name__ == "__main__":
+    known = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    for name in sys.argv[1:] or SWEEPS:
+        known[name] = measure(name)
+        print(publish.table({name: known[name]}), flush=True)
+        RESULTS.write_text(json.dumps(known, indent=1) + "\n")
+    publish.publish({name: known[name] for name in SWEEPS if name in known})

@@ -59,7 +59,7 @@ class Contender:
         self.result.peak = max(self.result.peak, peak)
 
     def close(self):
-        self._pipe.send(False)
+        self._process.kill()  # an orderly exit spends seconds on freeing the graphs
         self._process.join()
 
 
@@ -110,7 +110,7 @@ def _fit(pipe, build, prepare):
                 self.unmetered = sum(size for size in sizes if size < UNMETERED)
                 peak = self.measured.peak + self.unmetered
                 pipe.send(Result(sum(sizes), first, peak, _budget_in(said.getvalue())))
-            model.stop_training = not pipe.recv()
+            pipe.recv()
 
     began = time.perf_counter()
     with contextlib.redirect_stderr(io.StringIO()) as said:

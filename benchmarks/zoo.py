@@ -33,7 +33,8 @@ def densenet(blocks=(16, 16, 16), growth=12, batch=64, size=32, spelling="pair")
     x = layers.Conv2D(2 * growth, 3, padding="same", use_bias=False)(inputs)
     for index, count in enumerate(blocks):
         if index:
-            x = layers.AveragePooling2D(2)(unit(x, x.shape[-1] // 2, 1))
+            x = unit(x, x.shape[-1] // 2, 1)
+            x = layers.AveragePooling2D(2)(x) if x.shape[1] > 8 else x
         features = [x]
         for _ in range(count):
             features.append(unit(unit(x, 4 * growth, 1), growth, 3))

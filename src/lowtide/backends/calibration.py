@@ -45,7 +45,7 @@ def fastest(run: Callable[[], object]) -> float:
 
 
 def _read(path: Path) -> Rates | None:
-    with suppress(OSError, ValueError, TypeError, KeyError):
+    with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
         record = json.loads(path.read_text(encoding="utf-8"))
         if record["version"] == FORMAT_VERSION and all(
             0 < r < math.inf for r in record["rates"].values()

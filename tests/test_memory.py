@@ -1,0 +1,71 @@
+"""Budgets against the allocator's own figures, on small versions of the benchmark models."""
+
+import gc
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import zoo
+from tf_helpers import run_python
+
+import lowtide
+
+MODELS = {
+    "densenet": lambda: zoo.densenet((4, 4), batch=32),
+    "unet": lambda: zoo.unet(batch=8, size=64, width=16, depth=2),
+    "transformer": lambda: zoo.transformer(16, 128, blocks=4, width=64, heads=4, vocabulary=128),
+}
+
+
+def step_memory(model, x, y):
+    example = tf.constant(x), tf.constant(y)
+    model.train_on_batch(*example)
+    gc.collect()
+    with lowtide.measure() as measured:
+        model.train_on_batch(*example)
+    return measured.added
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_measured_peak_is_close_under_the_budget(name):
+    model, x, y = MODELS[name]()
+    plain = step_memory(model, x, y)
+    report = lowtide.explain(model, x, y)
+    assert report.plain_peak - report.resident == pytest.approx(plain, rel=0.2)
+    for budget in (int(report.plain_peak * 0.6), int(report.plain_peak * 0.4), report.minimum):
+        peak = report.resident + step_memory(lowtide.limit(model, budget), x, y)
+        assert 0.7 * budget <= peak <= budget
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_smallest_plan_gives_the_same_results(name):
+    model, x, y = MODELS[name]()
+    assert lowtide.verify(model, x[:4], y[:4]).recomputed > 0
+
+
+def test_under_a_capped_allocator_only_the_limited_model_trains():
+    code = """
+        import sys; sys.path.insert(0, sys.argv[1])
+        import tensorflow as tf, lowtide, zoo
+        for budget in ("150MB", "auto", None):
+            model, x, y = zoo.chain(batch=8192, depth=48)
+            try:
+                (lowtide.limit(model, budget) if budget else model).fit(x, y, len(x), verbose=0)
+                print("trained")
+            except tf.errors.ResourceExhaustedError:
+                print("exhausted")
+    """
+    folder = zoo.__file__.removesuffix("zoo.py")
+    printed = run_python(code, folder, TF_MKL_ALLOC_MAX_BYTES="350000000")
+    assert printed.split() == ["trained", "trained", "exhausted"]
+
+
+@pytest.mark.parametrize("spelling", ["pair", "list"])
+def test_a_dense_block_takes_linear_memory(spelling):
+    def sizes(depth):
+        model, x, y = zoo.densenet((depth,), batch=6, spelling=spelling)
+        report = lowtide.explain(lowtide.limit(model, recompute="cheap"), x, y)
+        return np.array([report.plain_peak, report.minimum]) - report.resident
+
+    plain, planned = np.log2(sizes(16) / sizes(8))
+    assert planned <= 1.15 < plain
