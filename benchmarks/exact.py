@@ -12,8 +12,8 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import coo_array
 
 from lowtide.graph import Graph, Op, Value
-from lowtide.planning.ordering import frugal_order
-from lowtide.planning.planner import SLOWEST, Planner
+from lowtide.planning.ladder import SLOWEST
+from lowtide.planning.planner import Planner
 from lowtide.planning.stages import make_stages
 
 UNIT = 2**20
@@ -21,7 +21,7 @@ UNIT = 2**20
 
 def optimum(graph, budget):
     """The least total cost within `budget` bytes, or None if no plan fits."""
-    problem = make_stages(graph, frugal_order(graph), True)
+    problem = make_stages(graph, True)
     stages, n = problem.stages, len(problem.stages)
     users = {b: [j for j in range(n) if b in stages[j].inputs] for b in problem.maker}
     columns, rows = {}, []

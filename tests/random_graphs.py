@@ -37,9 +37,9 @@ def chain(depth, **fields):
     activations = [builder.input(UNIT)]
     for _ in range(depth):
         activations.append(builder.op(activations[-1:], [UNIT], cost=1.0, heavy=True))
-    gradient = builder.op(activations[-1:], [UNIT], cost=1.0)
+    gradient = builder.op(activations[-1:], [UNIT], cost=1.0, backward=True)
     for activation in reversed(activations[1:-1]):
-        gradient = builder.op([gradient, activation], [UNIT], cost=2.0, heavy=True)
+        gradient = builder.op([gradient, activation], [UNIT], cost=2.0, heavy=True, backward=True)
     return builder.graph([gradient], **fields)
 
 
@@ -104,10 +104,15 @@ def interpret(graph, schedule):
     """Runs a schedule on hashes. Returns the outputs, the variables and each effect's run count."""
     held = {value: hash(("input", value)) for value in graph.inputs}
     state = dict(held)
-    counts = {}
+    counts, away = {}, {}
     for action, target in schedule:
         if action == "free":
             del held[target]
+        elif action == "swap_out":
+            away[target] = held[target]
+        elif action == "swap_in":
+            held[target] = away[target]
+        if action != "run":
             continue
         op = graph.ops[target]
         if op.effect:

@@ -42,7 +42,7 @@ def test_rates_are_measured_once_and_a_damaged_record_is_replaced(tmp_path, monk
 
     def in_a_new_process():
         monkeypatch.setattr(calibration, "_known", {})
-        return calibration.remembered_rates("device", lambda: measured.append(1) or CPU)
+        return calibration.remembered_rates("device", lambda: measured.append(1) or CPU, type(CPU))
 
     assert (in_a_new_process(), in_a_new_process(), len(measured)) == (CPU, CPU, 1)
     (record,) = (tmp_path / "lowtide").iterdir()

@@ -9,6 +9,7 @@ from lowtide.errors import (
     LowtideWarning,
     MismatchError,
     ReplayError,
+    SwapError,
     TraceError,
     UnsupportedError,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "MismatchError",
     "ReplayError",
     "Report",
+    "SwapError",
     "TraceError",
     "UnsupportedError",
     "checkpoint",

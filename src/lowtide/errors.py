@@ -28,6 +28,10 @@ class ReplayError(LowtideError):
     """A checkpointed block did something else when it ran again."""
 
 
+class SwapError(LowtideError, OSError):
+    """A swap folder cannot be used, or a swap file does not hold what was written to it."""
+
+
 class UnsupportedError(LowtideError, NotImplementedError):
     """A request that lowtide understands but cannot honour."""
 

@@ -10,6 +10,7 @@ from lowtide.backends.protocol import Backend, Call
 from lowtide.budget import BudgetLike, parse_budget
 from lowtide.models.limit import example_step
 from lowtide.models.training import is_model
+from lowtide.notices import Warner
 from lowtide.reports.report import Report
 from lowtide.transforms.comparison import Verification, compare
 from lowtide.transforms.decision import Decision, decide
@@ -51,7 +52,8 @@ def _decided(
         backend = planned.backend(args, kwargs)
         call = backend.bind(args, kwargs)
         options = replace(planned.options, budget=override or planned.options.budget)
-        yield backend, decide(backend, planned.trace(backend, call, repeatable), options), call
+        trace = planned.trace(backend, call, repeatable)
+        yield backend, decide(backend, trace, options, Warner()), call
 
 
 @contextmanager

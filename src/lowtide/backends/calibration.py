@@ -14,24 +14,27 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-
-from lowtide.graph.costs import Rates
+from typing import Any, TypeVar
 
 FORMAT_VERSION = 1
 
 _SECONDS_EACH = 0.15
-_known: dict[str, Rates] = {}
+_known: dict[str, Any] = {}
+
+Rates = TypeVar("Rates")
+"""A dataclass of positive numbers."""
 
 
-def remembered_rates(device: str, measure: Callable[[], Rates]) -> Rates:
+def remembered_rates(device: str, measure: Callable[[], Rates], kind: type[Rates]) -> Rates:
     """`device` describes all that the rates depend on."""
     if device not in _known:
         name = f"rates-{hashlib.sha256(device.encode()).hexdigest()[:16]}.json"
         path = Path(
             os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lowtide", name
         )
-        _known[device] = _read(path) or _write(path, device, measure())
-    return _known[device]
+        _known[device] = _read(path, kind) or _write(path, device, measure())
+    rates: Rates = _known[device]
+    return rates
 
 
 def fastest(run: Callable[[], object]) -> float:
@@ -44,17 +47,17 @@ def fastest(run: Callable[[], object]) -> float:
     return best
 
 
-def _read(path: Path) -> Rates | None:
+def _read(path: Path, kind: type[Rates]) -> Rates | None:
     with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
         record = json.loads(path.read_text(encoding="utf-8"))
         if record["version"] == FORMAT_VERSION and all(
             0 < r < math.inf for r in record["rates"].values()
         ):
-            return Rates(**record["rates"])
+            return kind(**record["rates"])
     return None
 
 
-def _write(path: Path, device: str, rates: Rates) -> Rates:
+def _write(path: Path, device: str, rates: Any) -> Any:
     record = {"version": FORMAT_VERSION, "device": device, "rates": asdict(rates)}
     with suppress(OSError):  # without a cache, each process measures for itself
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from lowtide.graph import Graph
+from lowtide.graph.costs import Link
 from lowtide.planning.schedule import Schedule
 
 Tensor = Any
@@ -20,6 +21,9 @@ Scene = Callable[[Sequence[Any]], AbstractContextManager[None]]
 """Sets up what a block's first run saw, given its arguments' leaves, and undoes it afterwards."""
 Traceable = Callable[[Sequence[Tensor]], tuple[Sequence[Tensor], Program]]
 """Takes a call's tensors. Returns its results, and what makes its return value from those."""
+
+HOST = "host"
+"""Where a `swap` argument is not this, it is the absolute path of a folder."""
 
 CUT = "lowtide_cut"
 """The reserved start of the names of operations and layers that mark a cut point."""
@@ -66,7 +70,7 @@ class Trace(Protocol):
     def plain(self, stream: int) -> Program:
         """The step as the framework would run it without lowtide."""
 
-    def emit(self, schedule: Schedule, limit: int, stream: int) -> Program:
+    def emit(self, schedule: Schedule, limit: int, stream: int, swap: str | None) -> Program:
         """The step in the order of `schedule`. Any freedom left must stay under `limit` bytes."""
 
     def dtypes(self) -> set[str]:
@@ -89,6 +93,12 @@ class Backend(Protocol):
 
     def compiles(self) -> bool:
         """Whether the programs that it emits go through XLA."""
+
+    def is_on_host(self) -> bool:
+        """Whether a step would run in the host's memory."""
+
+    def link(self, swap: str) -> Link | None:
+        """How fast tensors can be swapped there. None if that is where they are anyway."""
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """Split a call's arguments. NumPy arrays count as tensors."""
@@ -159,7 +169,7 @@ class Halves(Protocol):
     def arguments(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """What the programs take: a call's tensors and all that it closes over."""
 
-    def emit(self, schedule: Schedule, stream: int) -> HalvesProgram: ...
+    def emit(self, schedule: Schedule, stream: int, swap: str | None) -> HalvesProgram: ...
 
     def attach(
         self, tensors: Sequence[Tensor], results: list[Tensor], backward: Backward

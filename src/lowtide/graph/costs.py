@@ -25,6 +25,28 @@ class Rates:
         return self.launch + traffic / self.bandwidth + work
 
 
+@dataclass(frozen=True)
+class Link:
+    """How fast tensors leave a device and come back, one at a time and beside the computation."""
+
+    write: float
+    """Bytes a second."""
+    read: float
+    handling: float
+    """Bytes a second of computation lost, where the same cores do the copying."""
+    launch: float
+    """Seconds of computation lost to starting and ending any transfer."""
+
+    def writing(self, size: int) -> float:
+        return size / self.write
+
+    def reading(self, size: int) -> float:
+        return size / self.read
+
+    def overhead(self, size: int) -> float:
+        return self.launch + size / self.handling
+
+
 # Typical devices, for steps too small to be worth measuring the real one.
 CPU = Rates(flops=3e11, bandwidth=4e10, launch=2e-6, functions=4e9, draws=6e8)
 ACCELERATOR = Rates(flops=2e13, bandwidth=8e11, launch=5e-6, functions=1e12, draws=1e11)

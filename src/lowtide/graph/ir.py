@@ -24,6 +24,8 @@ class Value:
     """Empty for the device that the budget is about."""
     pieces: int = 1
     """How many allocations it consists of, as a list of tensors does."""
+    dense: bool = True
+    """Whether it is one array of numbers, which can be swapped."""
     source: int = -1
     """The backend's own index for this value, or for one of the same type."""
 
@@ -52,7 +54,7 @@ class Op:
     """A convolution or a matrix product."""
     backward: bool = False
     """Part of a gradient, or computed from one."""
-    role: Literal["", "sum", "concat", "cut"] = ""
+    role: Literal["", "sum", "concat", "cut", "barrier"] = ""
     """What it computes, where that matters to a rewrite or to the planner."""
     axis: int = 0
     """Of a concatenation."""

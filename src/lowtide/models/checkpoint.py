@@ -12,7 +12,7 @@ from lowtide.models import hooks, scene, segments
 from lowtide.models.planned_call import PlannedCall
 from lowtide.models.training import is_layer, is_model, package_of_symbol
 from lowtide.planning.stages import Recompute
-from lowtide.transforms.options import Options, check_options, decorator_arguments
+from lowtide.transforms.options import Options, SwapLike, check_options, decorator_arguments
 
 # A model this small, called by another layer, is a block that its user has marked.
 _LARGEST_BLOCK = 16
@@ -25,25 +25,27 @@ def checkpoint(
     fn: Callable[..., Any] | BudgetLike = None,
     budget: BudgetLike = None,
     *,
-    swap: str | None = None,
+    swap: SwapLike = None,
     recompute: Recompute = True,
 ) -> Any:
     """`fn`, made to hold less memory under your own tape, with the same gradients.
 
     `fn` is a function, a method, a layer or a model. Without a budget it keeps only its inputs
     and runs again in the backward pass; a whole model does so in segments. With one, it is
-    traced and planned so that it adds no more than `budget`. For a layer the result is a layer
-    with the same weights. As a decorator: `@checkpoint` or `@checkpoint("200MB")`.
+    traced and planned so that it adds no more than `budget`. With `swap` and no budget, all that
+    it saves is swapped. For a layer the result is a layer with the same weights.
+    As a decorator: `@checkpoint` or `@checkpoint("200MB")`.
     """
     target, budget = decorator_arguments("checkpoint", fn, budget, None)
-    options = check_options(budget, recompute, swap=swap)
-    if budget is None and recompute is not True:
+    options = check_options(budget, recompute, swap)
+    planned = budget is not None or swap is not None
+    if not planned and recompute is not True:
         raise ValueError(
-            f"recompute={recompute!r} needs a budget: without one the whole block runs again."
+            f"recompute={recompute!r} needs a budget or swap: without them the whole block runs again."
         )
 
     def around(owner: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if budget is not None:
+        if planned:
             return _planned_call(owner or call, options)(call, owner, args, kwargs)
         whole = is_model(owner) and (
             scene.is_outermost(owner) or segments.layer_count(owner) > _LARGEST_BLOCK

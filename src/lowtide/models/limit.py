@@ -16,7 +16,7 @@ from lowtide.models.scene import sublayers
 from lowtide.notices import Warner
 from lowtide.planning.stages import Recompute
 from lowtide.transforms.function import PlannedFunction
-from lowtide.transforms.options import Options, check_options
+from lowtide.transforms.options import Options, SwapLike, check_options
 from lowtide.transforms.tracing import is_planning
 
 Model = TypeVar("Model")
@@ -75,18 +75,19 @@ def limit(
     model: Model,
     budget: BudgetLike = "auto",
     *,
-    swap: str | None = None,
+    swap: SwapLike = None,
     recompute: Recompute = True,
     cuts: Sequence[str] | None = None,
     microbatch: int | str | None = None,
 ) -> Model:
     """Make `fit`, `train_on_batch` and calls under a tape keep within `budget`.
 
-    The results stay the same. `cuts` names layers whose outputs are cut points (see `cut`).
+    The results stay the same. `swap` lets activations wait off the device: "host", "disk" or a
+    folder. `cuts` names layers whose outputs are cut points (see `cut`).
     Call it before or after `compile`; a second call replaces the first. Returns the same model.
     A budget that cannot be met raises BudgetError at the first step, before any weight changes.
     """
-    options = check_options(budget, recompute, swap=swap, microbatch=microbatch)
+    options = check_options(budget, recompute, swap, microbatch=microbatch)
     training.check_supported(model)
     if not getattr(type(model), _HOOK).__module__.startswith(("keras.", "tf_keras.")):
         raise UnsupportedError(
@@ -94,7 +95,7 @@ def limit(
             "that logic into train_step, or wrap your own step in lowtide.function."
         )
     cut_names = check_names(model, cuts)
-    if cut_names and recompute is False:
+    if cut_names and recompute is False and swap is None:
         raise ValueError("cuts= asks for blocks to be recomputed, which recompute=False forbids.")
     hook = _Limit(unlimit(model), options, cut_names)
     vars(model).update({_HOOK: hook, "train_function": None})

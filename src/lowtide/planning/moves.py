@@ -35,38 +35,53 @@ def best_move(
 ) -> Move | None:
     """The best way to be without `buffer` at the key `summit`, if there is one.
 
-    `rent` is the running sum, over stages, of the price of a byte. Ancestors that would have to
-    be held for longer are made again too, dearest first, for as long as that pays.
+    `rent` is the running sum, over stages, of the price of a byte.
     """
-    n, stages, size, maker = timeline.n, timeline.stages, timeline.size, timeline.problem.maker
-    op, uses = maker[buffer], timeline.uses[buffer]
-    runs = timeline.runs[op]
+    n, op, uses = timeline.n, timeline.problem.maker[buffer], timeline.uses[buffer]
+    info, runs = timeline.stages[op], timeline.runs[op]
     index = bisect_right(runs, summit) - 1
     if index < 0 or runs[index] == summit or timeline.deaths[buffer][index] <= summit:
         return None
     position = bisect_left(uses, summit)
     stage = min(uses[position] // n, n - 1)
-    if uses[position] == summit or stage * n + op <= summit or stage > stages[op].deadline:
+    if uses[position] == summit or stage * n + op <= summit:
         return None
     last_needed = max(runs[index], uses[position - 1] if position else 0)
     first, last = min(last_needed // n + 1, summit // n), max(stage, summit // n + 1)
-    saved = size[buffer] * (rent[last] - rent[first])
-    merely_moved = last_needed == runs[index] and (stages[op].movable or runs[index] // n != op)
-    cost = stages[op].cost * (0.01 if merely_moved else 1) + 1e-9
-    add = [stage * n + op]
+    saved = timeline.size[buffer] * (rent[last] - rent[first])
+    moves = []
+    if stage <= info.deadline:
+        merely_moved = last_needed == runs[index] and (info.movable or runs[index] // n != op)
+        cost = info.cost * (0.01 if merely_moved else 1) + 1e-9
+        moves.append(_recomputation(timeline, stage * n + op, saved, cost, rent, style))
+    if stage <= info.last_load:
+        moves.append(Move(saved / (timeline.load_cost(op) + 1e-9), [~(stage * n + op)], []))
+        moves = moves[-1:] if style.thorough else moves  # nothing frees more than a load
+    return max(filter(None, moves), default=None)
+
+
+def _recomputation(
+    timeline: Timeline, key: int, saved: float, cost: float, rent: list[float], style: Style
+) -> Move | None:
+    """Ancestors that would have to be held for longer are made again or loaded too, dearest
+    first, for as long as that pays.
+    """
+    n, stages, size, maker = timeline.n, timeline.stages, timeline.size, timeline.problem.maker
+    stage, op = divmod(key, n)
+    add = [key]
     remove: list[int] = []
     kept: list[tuple[float, int, int]] = []  # (-rent, buffer, its latest run)
     known = set(stages[op].outputs)
     held, best, worth, extent = 0.0, 0.0, 0.0, (0, 0)
     while True:
-        for needed in stages[op].inputs:
+        for needed in stages[op].inputs if add[-1] >= 0 else ():
             if needed not in known:
                 known.add(needed)
                 latest = bisect_right(timeline.runs[maker[needed]], stage * n + op) - 1
                 death = timeline.deaths[needed][latest] // n
                 if death < stage:
                     price = size[needed] * (rent[stage] - rent[min(death + 1, stage - 1)])
-                    if stage > stages[maker[needed]].deadline:
+                    if stage > max(stages[maker[needed]].deadline, stages[maker[needed]].last_load):
                         saved -= price
                     else:
                         held += price
@@ -80,11 +95,17 @@ def best_move(
         price, needed, latest = heapq.heappop(kept)
         held += price
         op = maker[needed]
-        if len(stages[op].outputs) > 1 and stage * n + op in add:
+        info, key = stages[op], stage * n + op
+        if len(info.outputs) > 1 and (key in add or ~key in add):
             continue
-        add.append(stage * n + op)
-        if later := timeline.runs[op][latest + 1 : latest + 2] if style.share else []:
+        later = timeline.runs[op][latest + 1 : latest + 2] if style.share else []
+        if later:
             remove += later
-            saved -= 0 if style.sweep else stages[op].made * (rent[later[0] // n] - rent[stage])
+            saved -= 0 if style.sweep else info.made * (rent[later[0] // n] - rent[stage])
+            add.append(~key if later[0] in timeline.loads else key)
+        elif stage > info.deadline or (stage <= info.last_load and timeline.load_cost(op) < info.cost):
+            add.append(~key)
+            cost += timeline.load_cost(op)
         else:
-            cost += stages[op].cost
+            add.append(key)
+            cost += info.cost

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from lowtide.graph import Graph
 from lowtide.graph.dependencies import depth_first, predecessors, successors
+from lowtide.graph.updates import activation_users, closing_operations
 from lowtide.planning.schedule import with_frees
 from lowtide.planning.simulator import Simulation, simulate
 
@@ -37,7 +38,18 @@ def frugal_order(graph: Graph) -> list[int]:
     of several passes. The other finishes the shallowest results first. Both apply each weight's
     update as soon as its gradient exists.
     """
+    return _frugal_order(graph, _with_readers_before_writers(graph), set())
+
+
+def order_with_updates_last(graph: Graph) -> tuple[list[int], int]:
+    """A frugal order in which a failure before the returned position leaves the weights alone."""
     before = _with_readers_before_writers(graph)
+    closing = closing_operations(graph, before)
+    order = _frugal_order(graph, before, closing)
+    return order, next((p for p, index in enumerate(order) if index in closing), len(order))
+
+
+def _frugal_order(graph: Graph, before: list[list[int]], closing: set[int]) -> list[int]:
     after = successors(before)
     milestones = [op.heavy or op.role == "sum" for op in graph.ops]
     depth, due = [0] * len(before), [-1] * len(before)
@@ -48,9 +60,12 @@ def frugal_order(graph: Graph) -> list[int]:
         others.sort(key=lambda other: -depth[other])
     ends = [index for index, op in enumerate(graph.ops) if op.writes or not after[index]]
     stops = sorted({*ends, *(index for index, flag in enumerate(milestones) if flag)})
+    choices = [(stops, due), (ends, depth)]
+    if closing:
+        choices = [(sorted({*stops, *activation_users(graph)}), rank) for _, rank in choices]
     orders = [
-        _pull(graph, before, after, sorted(goals, key=rank.__getitem__))
-        for goals, rank in ((stops, due), (ends, depth))
+        _pull(graph, before, after, sorted(goals, key=rank.__getitem__), closing)
+        for goals, rank in choices
     ]
     return min(orders, key=lambda order: _burden(graph, order))
 
@@ -75,9 +90,12 @@ def _with_readers_before_writers(graph: Graph) -> list[list[int]]:
 
 
 def _pull(
-    graph: Graph, before: list[list[int]], after: list[list[int]], goals: Iterable[int]
+    graph: Graph, before: list[list[int]], after: list[list[int]], goals: list[int], closing: set[int]
 ) -> list[int]:
-    """Run what each goal needs, and in between whatever is ready and lowers memory."""
+    """Run what each goal needs, and in between whatever is ready and lowers memory.
+
+    Operations in `closing` wait for all other goals.
+    """
     held = [
         list(
             {
@@ -115,14 +133,15 @@ def _pull(
                 affected += users[root] - {-1}
         return affected
 
-    def run_worthwhile(candidates: Iterable[int]) -> None:
+    def run_worthwhile(candidates: Iterable[int], barred: set[int]) -> None:
         pending = deque(candidates)
         while pending:
             index = pending.popleft()
-            if index not in seen and not waiting[index] and pays_now(index):
+            if index not in seen and not waiting[index] and index not in barred and pays_now(index):
                 pending += run(index)
 
-    run_worthwhile(range(len(before)))
-    for index in depth_first(goals, before.__getitem__, seen):
-        run_worthwhile(run(index))
+    run_worthwhile(range(len(before)), closing)
+    for barred in (closing, set()):
+        for index in depth_first((g for g in goals if g not in barred), before.__getitem__, seen):
+            run_worthwhile(run(index), barred)
     return order

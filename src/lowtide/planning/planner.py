@@ -1,66 +1,38 @@
 """Picks the plan for a budget."""
 
-import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 from lowtide.graph import Graph
-from lowtide.planning.cuts import repeats_for_cuts
-from lowtide.planning.ordering import frugal_order, simulate_plain
-from lowtide.planning.pool import likely_peak, safe_peak
-from lowtide.planning.schedule import Schedule, runs, with_frees
-from lowtide.planning.search import descend, improve, reclaim
-from lowtide.planning.simulator import Simulation, simulate
-from lowtide.planning.stages import Recompute, Stages, expand, make_stages
-from lowtide.planning.timeline import Timeline
+from lowtide.graph.costs import Link
+from lowtide.planning.ladder import Ladder, Plan, Progress
+from lowtide.planning.ordering import simulate_plain
+from lowtide.planning.pool import likely_peak
+from lowtide.planning.stages import Recompute
+from lowtide.planning.traffic import Swapping
 
-SLOWEST = 4
-"""The search stops once a step would take this many times as long."""
-
-_GOOD_ENOUGH = 1.03  # no plan can be much cheaper than one that costs this
-_SCOUT_EVERY = 8
-_SCOUT_TRUST = 0.85
-
-Progress = Callable[[int], None]
-"""Hears of each peak that the search reaches."""
-
-
-class _Draft(NamedTuple):
-    peak: int
-    """Bytes in buffers."""
-    keys: list[int]
-
-
-@dataclass(frozen=True)
-class Plan:
-    schedule: Schedule
-    simulation: Simulation
-    peak: int
-    """The simulated peak plus what the allocator may add to it."""
-
-    @property
-    def repeats(self) -> int:
-        """How many runs of an operation are not its first."""
-        order = runs(self.schedule)
-        return len(order) - len(set(order))
-
-    def extra_time(self, graph: Graph) -> float:
-        """As a share of the plain step's."""
-        cost = graph.plain.cost
-        return max(0.0, self.simulation.cost / cost - 1) if cost else 0.0
+# Without spare memory even an idle link makes the step wait. Then the dearer price is tried.
+_EXPOSURES = (0.02, 0.6)
+_LITTLE_WAITING = 0.03
 
 
 class Planner:
-    """Plans for one graph, each smaller and slower than the last, found as they are needed."""
+    """Plans for one graph. With a `link` they may swap, and with `swap_all` they must."""
 
-    def __init__(self, graph: Graph, recompute: Recompute = True) -> None:
-        self.graph = graph
-        self.recompute = recompute
-        self._drafts: list[_Draft] = []
-        self._plans: dict[int, Plan] = {}
-        self._final: dict[int, Plan] = {}
+    def __init__(
+        self,
+        graph: Graph,
+        recompute: Recompute = True,
+        link: Link | None = None,
+        swap_all: bool = False,
+    ) -> None:
+        self.graph, self.recompute, self.link = graph, recompute, link
+        self.has_requests = bool(graph.cuts or (link and swap_all))
+        self._staying = [] if link and self.has_requests else [Ladder(graph, recompute)]
+        self._swapping = [
+            Ladder(graph, recompute, Swapping(link, exposure, swap_all))
+            for exposure in _EXPOSURES
+            if link and (recompute or exposure == _EXPOSURES[0])
+        ]
 
     @cached_property
     def plain_peak(self) -> int:
@@ -69,97 +41,17 @@ class Planner:
         return likely_peak(simulation) if self.graph.pooled else simulation.peak
 
     def within(self, budget: int, progress: Progress | None = None) -> Plan | None:
-        """The first plan that fits, so a tighter budget never gets a higher peak."""
-        for index in self._each_draft(progress):
-            if self._may_fit(index, budget) and self._plan(index).peak <= budget:
-                return self._improved(index)
-        return None
+        """The quickest plan found. Those that do not swap always take part."""
+        plans = [plan for each in self._staying if (plan := each.within(budget, progress))]
+        for ladder in self._swapping if not plans or plans[0].repeats else ():
+            if (plan := ladder.within(budget, progress)) is None:
+                break
+            plans.append(plan)
+            if plan.simulation.waited <= _LITTLE_WAITING * plan.simulation.cost:
+                break
+        return min(plans, key=lambda plan: plan.simulation.cost, default=None)
 
     def smallest(self, progress: Progress | None = None) -> Plan:
         """The plan with the lowest peak."""
-        best, *others = reversed(list(self._each_draft(progress)))
-        for index in others:
-            peak = self._plan(best).peak
-            if self._may_fit(index, peak) and self._plan(index).peak <= peak:
-                best = index
-        return self._improved(best)
-
-    def _each_draft(self, progress: Progress | None) -> Iterator[int]:
-        for index in itertools.count():
-            if index == len(self._drafts):
-                draft = next(self._search, None)
-                if draft is None:
-                    return
-                self._drafts.append(draft)
-            if progress:
-                progress(self.graph.resident + self._drafts[index].peak)
-            yield index
-
-    @cached_property
-    def _stages(self) -> Stages:
-        return make_stages(self.graph, frugal_order(self.graph), self.recompute)
-
-    @cached_property
-    def _requested(self) -> list[int]:
-        return repeats_for_cuts(self._stages)
-
-    @cached_property
-    def _search(self) -> Iterator[_Draft]:
-        timeline = Timeline(self._stages)
-        timeline.edit(self._requested, [])
-        return _drafts(timeline, (SLOWEST - 1) * self.graph.cost)
-
-    def _may_fit(self, index: int, budget: int) -> bool:
-        """False only where the plan's peak is over `budget`, and mostly without making it."""
-        bare = self.graph.resident + self._drafts[index].peak
-        return bare <= budget and self._least_peak(index) <= budget
-
-    def _least_peak(self, index: int) -> int:
-        """Drafts are charged at least most of the allowance of the last scout before them.
-
-        That spares making each of them, and passes over those whose allowance is low by luck.
-        """
-        resident, scout = self.graph.resident, index - index % _SCOUT_EVERY
-        if scout == index or not self.graph.pooled:
-            return resident + self._drafts[index].peak
-        allowance = self._plan(scout).peak - resident - self._drafts[scout].peak
-        return resident + self._drafts[index].peak + int(allowance * _SCOUT_TRUST)
-
-    def _plan(self, index: int) -> Plan:
-        if index not in self._plans:
-            self._timeline.become(self._drafts[index].keys)
-            self._plans[index] = self._finished(self._timeline, self._least_peak(index))
-        return self._plans[index]
-
-    def _improved(self, index: int) -> Plan:
-        """A cheaper plan with the same peak, if one is found. Cut points are left as they are."""
-        if index not in self._final:
-            plan, draft, timeline = self._plan(index), self._drafts[index], self._timeline
-            if plan.simulation.cost > self.graph.cost * _GOOD_ENOUGH and not self._requested:
-                timeline.become(draft.keys)
-                reclaim(timeline, draft.peak)
-                cost = timeline.cost
-                improve(timeline, draft.peak, cost)
-                if timeline.cost < cost:
-                    other = self._finished(timeline, plan.peak)
-                    plan = other if other.peak == plan.peak else plan
-            self._final[index] = plan
-        return self._final[index]
-
-    @cached_property
-    def _timeline(self) -> Timeline:
-        return Timeline(self._stages)
-
-    def _finished(self, timeline: Timeline, least_peak: int) -> Plan:
-        ceiling = int(timeline.profile().max(initial=0))
-        reclaim(timeline, ceiling, {key % timeline.n for key in self._requested})
-        schedule = with_frees(self.graph, expand(self._stages, timeline.during))
-        simulation = simulate(self.graph, schedule)
-        peak = max(simulation.peak, safe_peak(simulation) if self.graph.pooled else 0)
-        return Plan(schedule, simulation, max(peak, least_peak))
-
-
-def _drafts(timeline: Timeline, extra_cost: float) -> Iterator[_Draft]:
-    yield _Draft(int(timeline.profile().max(initial=0)), timeline.keys())
-    for peak in descend(timeline, timeline.cost + extra_cost):
-        yield _Draft(peak, timeline.keys())
+        plans = [ladder.smallest(progress) for ladder in (*self._staying, *self._swapping[:1])]
+        return min(plans, key=lambda plan: (plan.peak, plan.simulation.cost))

@@ -1,15 +1,19 @@
-"""A schedule: what to run and what to free, in order."""
+"""A schedule: what to run, free and move, in order."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from lowtide.graph import Graph
 
 
 class Step(NamedTuple):
-    """Run the operation, or free the value, with the index `target`."""
+    """`target` is the index of an operation for "run", and otherwise of a value.
 
-    action: Literal["run", "free"]
+    "swap_out" starts to copy a value off the device, and "swap_in" starts to bring it back into
+    new memory. Both go on in the background until that value's "wait".
+    """
+
+    action: Literal["run", "free", "swap_out", "swap_in", "wait"]
     target: int
 
 
@@ -21,16 +25,33 @@ def runs(schedule: Schedule) -> list[int]:
     return [step.target for step in schedule if step.action == "run"]
 
 
-def with_frees(graph: Graph, order: Iterable[int]) -> Schedule:
-    """Run `order`, freeing each value after its last use before it is made again."""
+def without_frees(schedule: Schedule) -> list[Step]:
+    return [step for step in schedule if step.action != "free"]
+
+
+def uses_and_makes(graph: Graph, step: Step) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    if step.action == "run":
+        return graph.ops[step.target].inputs, graph.ops[step.target].outputs
+    return ((), (step.target,)) if step.action == "swap_in" else ((step.target,), ())
+
+
+def with_frees(graph: Graph, order: Iterable[int | Step]) -> Schedule:
+    """Follow `order`, freeing each value after its last use before it is made again.
+
+    A bare index stands for running that operation.
+    """
     wanted = {*graph.outputs, *graph.inputs}
     backwards: list[Step] = []
-    for index in reversed(list(order)):
-        op = graph.ops[index]
-        for value in (*op.outputs, *op.inputs):
+    for step in reversed(list(_steps(order))):
+        used, made = uses_and_makes(graph, step)
+        for value in (*made, *used):
             if value not in wanted:
                 wanted.add(value)
                 backwards.append(Step("free", value))
-        wanted.difference_update(op.outputs)
-        backwards.append(Step("run", index))
+        wanted.difference_update(made)
+        backwards.append(step)
     return tuple(reversed(backwards))
+
+
+def _steps(order: Iterable[int | Step]) -> Iterator[Step]:
+    return (item if isinstance(item, Step) else Step("run", item) for item in order)

@@ -87,7 +87,7 @@ def reclaim(timeline: Timeline, ceiling: int, requested: Container[int] = ()) ->
         for op, keys in enumerate(timeline.runs)
         for key in keys[1 : -1 if op in requested else None]
     ]
-    repeats.sort(key=lambda key: (-timeline.stages[key % timeline.n].cost, -key))
+    repeats.sort(key=lambda key: (-timeline.cost_of(key), -key))
     profile = timeline.profile()
     for key in repeats:
         if key in timeline.runs[key % timeline.n][1:] and _may_keep(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from lowtide.graph import Graph, Op
+from lowtide.graph.costs import Link
 from lowtide.graph.dependencies import predecessors
 from lowtide.planning.schedule import Schedule
 
@@ -19,6 +20,12 @@ class Simulation:
 
     peak: int
     cost: float
+    """Seconds, with `waited`."""
+    waited: float
+    """Seconds in which the computation stands still for a transfer."""
+    written: int
+    read: int
+    """Bytes swapped out and in."""
     profile: list[int]
     """The most memory held during each run step."""
     peak_step: int
@@ -29,21 +36,27 @@ class Simulation:
     """(chunk, bytes) as the allocator sees them; negative bytes give the chunk back."""
 
 
-def simulate(graph: Graph, schedule: Schedule) -> Simulation:
+def simulate(graph: Graph, schedule: Schedule, link: Link | None = None) -> Simulation:
     """Follow `schedule`. Raises IllegalScheduleError at the first rule that it breaks."""
     before = predecessors(graph)
-    memory = _Memory(graph)
+    memory, channel = _Memory(graph), _Channel(graph, link)
     inputs, settled = set(graph.inputs), len(memory.allocations)
     done = [False] * len(graph.ops)
     profile: list[int] = []
-    cost, peak, peak_step = 0.0, graph.resident, -1
+    cost, peak, highest, peak_step = 0.0, graph.resident, -1, -1
     for position, (action, target) in enumerate(schedule):
         if action == "free":
-            if target in inputs or target not in memory.block:
+            if target in inputs or target not in memory.block or target in channel.due:
                 raise IllegalScheduleError(f"value {target} cannot be freed at step {position}")
             memory.release(target)
             continue
+        if action != "run":
+            cost += channel.step(action, target, cost, memory)
+            peak = max(peak, memory.used)
+            continue
         op = graph.ops[target]
+        if channel.arriving and not channel.arriving.isdisjoint(op.inputs):
+            raise IllegalScheduleError(f"{op.name} needs a value that is still on its way")
         if done[target] and op.effect:
             raise IllegalScheduleError(f"the effect {op.name} runs twice")
         if not all(done[other] for other in before[target]):
@@ -55,14 +68,18 @@ def simulate(graph: Graph, schedule: Schedule) -> Simulation:
         done[target] = True
         cost += op.cost
         profile.append(memory.run(op, _freed_next(schedule, position) if op.reuses else []))
-        if profile[-1] > peak or peak_step < 0:
-            peak, peak_step = profile[-1], position
+        if profile[-1] > highest:
+            highest, peak_step = profile[-1], position
     if not all(ran for ran, op in zip(done, graph.ops, strict=True) if op.effect):
         raise IllegalScheduleError("an effect never runs")
     if not all(value in memory.block for value in graph.outputs):
         raise IllegalScheduleError("an output is missing at the end")
-    events = memory.allocations
-    return Simulation(peak, cost, profile, peak_step, events[:settled], events[settled:])
+    if channel.due:
+        raise IllegalScheduleError("a transfer is never waited for")
+    traffic, events = (channel.waited, channel.written, channel.read), memory.allocations
+    return Simulation(
+        max(peak, highest), cost, *traffic, profile, peak_step, events[:settled], events[settled:]
+    )
 
 
 def _freed_next(schedule: Schedule, position: int) -> list[int]:
@@ -70,6 +87,43 @@ def _freed_next(schedule: Schedule, position: int) -> list[int]:
     while (position := position + 1) < len(schedule) and schedule[position].action == "free":
         freed.append(schedule[position].target)
     return freed
+
+
+class _Channel:
+    """Carries out transfers one after another, while the computation goes on."""
+
+    def __init__(self, graph: Graph, link: Link | None) -> None:
+        self._graph, self._link = graph, link
+        self.due: dict[int, float] = {}
+        """When each unfinished transfer ends."""
+        self.arriving: set[int] = set()
+        self._stored: set[int] = set()
+        self._idle_from = self.waited = 0.0
+        self.written = self.read = 0
+
+    def step(self, action: str, value: int, now: float, memory: "_Memory") -> float:
+        """Returns the seconds that the computation loses."""
+        if action == "wait" and value in self.due:
+            self.arriving.discard(value)
+            pause = max(0.0, self.due.pop(value) - now)
+            self.waited += pause
+            return pause
+        graph, link, size = self._graph, self._link, self._graph.footprint[value]
+        if not link or not size or graph.producer[value] < 0 or value in self.due:
+            raise IllegalScheduleError(f"value {value} cannot be swapped")
+        if action == "swap_out" and value in memory.block:
+            self._stored.add(value)
+            self.written += size
+            seconds = link.writing(size)
+        elif action == "swap_in" and value in self._stored and value not in memory.block:
+            memory.make(value)
+            self.arriving.add(value)
+            self.read += size
+            seconds = link.reading(size)
+        else:
+            raise IllegalScheduleError(f"value {value} is not there to {action}")
+        self.due[value] = self._idle_from = max(now, self._idle_from) + seconds
+        return link.overhead(size)
 
 
 class _Memory:
@@ -84,7 +138,10 @@ class _Memory:
         self.chunks: dict[int, list[tuple[int, int]]] = {}
         self.allocations: list[tuple[int, int]] = []
         for value in graph.inputs:
-            self._hold(value, self._allocate(graph.footprint[value]))
+            self.make(value)
+
+    def make(self, value: int) -> None:
+        self._hold(value, self._allocate(self.graph.footprint[value]))
 
     def run(self, op: Op, freed_next: list[int]) -> int:
         """Account for one operation and return the most memory held meanwhile."""
@@ -92,7 +149,7 @@ class _Memory:
             # Someone still holds the old value, so the variable moves to a copy.
             if self.holders[self.block[resource]] > 1:
                 self.release(resource)
-                self._hold(resource, self._allocate(self.graph.footprint[resource]))
+                self.make(resource)
         for value in op.outputs:
             base = self.graph.values[value].base
             block = self.block[base] if base is not None else None

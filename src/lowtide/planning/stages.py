@@ -2,6 +2,7 @@
 
 Each such operation is one *stage*, numbered in a fixed order. A plan says which earlier
 operations run again at the start of which stage, as in Checkmate (Jain et al., 2020).
+Swapping is a second way to repeat an operation: a *load* reads back what its first run made.
 Small tensors are always kept, and views are made again when their memory is.
 """
 
@@ -12,6 +13,9 @@ from typing import Literal
 
 from lowtide.graph import Graph, Op
 from lowtide.graph.dependencies import depth_first
+from lowtide.planning.ordering import frugal_order, order_with_updates_last
+from lowtide.planning.schedule import Step
+from lowtide.planning.traffic import Swapping
 
 Recompute = bool | Literal["cheap"]
 
@@ -32,6 +36,8 @@ class Stage:
     """The last stage at which it may run again; its own if it must not."""
     movable: bool
     """Whether its first run can go when later runs serve all its users."""
+    last_load: int
+    """The last stage at which it may be loaded; its own if it must not."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +50,14 @@ class Stages:
     results: tuple[int, ...]
     """Buffers that outlive the step."""
     cuts: tuple[int, ...]
+    swapping: Swapping | None
 
 
-def make_stages(graph: Graph, order: list[int], recompute: Recompute) -> Stages:
-    """Reduce `graph`, run in `order`, to its stages."""
+def make_stages(graph: Graph, recompute: Recompute, swapping: Swapping | None = None) -> Stages:
+    """Order `graph` and reduce it to its stages."""
+    # A load can fail, so none may follow the first update.
+    order, closing = order_with_updates_last(graph) if swapping else (frugal_order(graph), 0)
+    last_open = sum(graph.is_paced(graph.ops[index]) for index in order[:closing]) - 1
     paced = [index for index in order if graph.is_paced(graph.ops[index])]
     stage_of = {index: stage for stage, index in enumerate(paced)}
     maker = {
@@ -60,6 +70,7 @@ def make_stages(graph: Graph, order: list[int], recompute: Recompute) -> Stages:
     def buffers(values: Iterable[int]) -> tuple[int, ...]:
         return tuple(dict.fromkeys(graph.root[v] for v in values if graph.root[v] in maker))
 
+    cuts = set(graph.cuts)
     pinned, awaited = _constraints(graph)
     writes: dict[int, list[int]] = defaultdict(list)
     for stage, index in enumerate(paced):
@@ -68,11 +79,16 @@ def make_stages(graph: Graph, order: list[int], recompute: Recompute) -> Stages:
 
     def deadline(op: Op, stage: int) -> int:
         allowed = recompute is True or (recompute == "cheap" and not op.heavy)
-        if op.effect or not allowed or pinned.intersection(op.outputs):
+        if op.effect or not allowed or any(v in pinned or v in cuts for v in op.outputs):
             return stage
         # After a variable's update, its old value would cost a copy of the variable.
         updates = (w for v in op.inputs for w in writes.get(graph.root[v], ()) if w > stage)
         return min(updates, default=len(paced) - 1)
+
+    def may_load(op: Op, outputs: tuple[int, ...]) -> bool:
+        """Never a copy of a variable; and where the user has chosen cut points, only those."""
+        fit = (graph.values[v].dense and v not in pinned and (v in cuts or not cuts) for v in outputs)
+        return bool(outputs) and all(fit) and (op.heavy or not op.reads)
 
     stages = []
     for index, stage in stage_of.items():
@@ -96,14 +112,15 @@ def make_stages(graph: Graph, order: list[int], recompute: Recompute) -> Stages:
                 cost=op.cost,
                 deadline=deadline(op, stage),
                 movable=not op.effect and index not in awaited and outputs == op.outputs,
+                last_load=max(stage, last_open) if may_load(op, outputs) else stage,
             )
         )
-    return Stages(graph, order, stages, maker, buffers(graph.outputs), buffers(graph.cuts))
+    return Stages(graph, order, stages, maker, buffers(graph.outputs), buffers(graph.cuts), swapping)
 
 
 def _constraints(graph: Graph) -> tuple[set[int], set[int]]:
     """Buffers that must be made only once, and operations that must run in their place."""
-    pinned = set(graph.cuts)
+    pinned: set[int] = set()
     awaited = {other for op in graph.ops for other in op.after}
     for index, op in enumerate(graph.ops):
         views = [graph.root[v] for v in op.outputs if graph.root[v] != v]
@@ -115,15 +132,19 @@ def _constraints(graph: Graph) -> tuple[set[int], set[int]]:
     for value in graph.outputs:
         if graph.root[value] != value:
             pinned.add(graph.root[value])
-    awaited.update(graph.producer[value] for value in pinned)
+    awaited.update(graph.producer[value] for value in (*pinned, *graph.cuts))
     return pinned, awaited
 
 
-def expand(problem: Stages, runs: list[list[int]]) -> list[int]:
-    """The order of all operations, given the stages that `runs[s]` runs during stage s."""
+def expand(problem: Stages, runs: list[list[int]]) -> list[Step]:
+    """All operations and transfers, given the stages that `runs[s]` runs during stage s.
+
+    There, `~stage` stands for a load.
+    """
     graph = problem.graph
     stage_of = {stage.op: s for s, stage in enumerate(problem.stages)}
-    order: list[int] = []
+    order: list[Step] = []
+    unstored = {~stage for stages in runs for stage in stages if stage < 0}
     current: set[int] = set()
     views_of: dict[int, list[int]] = defaultdict(list)
     for index, op in enumerate(graph.ops):
@@ -140,9 +161,14 @@ def expand(problem: Stages, runs: list[list[int]]) -> list[int]:
     def run(index: int) -> None:
         current.discard(index)
         for step in depth_first([index], stale_views, current):
-            order.append(step)
+            order.append(Step("run", step))
             ran.add(step)
         for value in graph.ops[index].outputs:
+            current.difference_update(views_of.get(value, ()))
+
+    def transfer(action: Literal["swap_out", "swap_in"], stage: int) -> None:
+        for value in problem.stages[stage].outputs:
+            order.extend((Step(action, value), Step("wait", value)))
             current.difference_update(views_of.get(value, ()))
 
     ran: set[int] = set()
@@ -150,7 +176,13 @@ def expand(problem: Stages, runs: list[list[int]]) -> list[int]:
     for index in problem.order:
         if index in stage_of:
             for stage in runs[stage_of[index]]:
+                if stage < 0:
+                    transfer("swap_in", ~stage)
+                    continue
                 run(problem.stages[stage].op)
+                if stage in unstored:
+                    unstored.remove(stage)
+                    transfer("swap_out", stage)
         elif index not in lazy or index in returned:
             run(index)
     return order

@@ -3,16 +3,21 @@
 A run is a key, `stage * n + op`: the operation of stage `op` runs during `stage`. Each use
 reads the latest run of its producer, and a buffer is freed after its last such use. So any
 set of runs is a legal plan as long as each use has an earlier producer.
+
+A run may be a load, which needs no inputs but an earlier run to have stored its results. In
+lists of keys that are passed in or out, a load is written `~key`.
 """
 
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lowtide.planning.stages import Stages
+from lowtide.planning.traffic import Traffic
 
 Edit = tuple[list[int], list[int]]
 """Keys added and keys removed."""
@@ -29,6 +34,8 @@ class Timeline:
         """For each stage, the operations that run in it."""
         self.runs: list[list[int]] = [[] for _ in range(n)]
         """For each operation, its keys."""
+        self.loads: set[int] = set()
+        self._load_count = [0] * n
         self.uses: dict[int, list[int]] = {buffer: [] for buffer in problem.maker}
         self.deaths: dict[int, list[int]] = {buffer: [] for buffer in problem.maker}
         """For each buffer, the key after which each of its runs is freed."""
@@ -47,7 +54,30 @@ class Timeline:
         self.restore((list(range(0, n * n, n + 1) if keys is None else keys), []), undo=False)
 
     def keys(self) -> list[int]:
-        return [key for keys in self.runs for key in keys]
+        return [self.marked(key) for keys in self.runs for key in keys]
+
+    def marked(self, key: int) -> int:
+        return ~key if key in self.loads else key
+
+    def marked_runs(self) -> list[list[int]]:
+        """`during`, with `~op` for a load."""
+        return [
+            [~op if stage * self.n + op in self.loads else op for op in ops]
+            for stage, ops in enumerate(self.during)
+        ]
+
+    def load_cost(self, op: int) -> float:
+        """What one more load would add."""
+        return self._traffic.price(self.stages[op].made, not self._load_count[op])
+
+    def cost_of(self, key: int) -> float:
+        op = key % self.n
+        return self.load_cost(op) if key in self.loads else self.stages[op].cost
+
+    @cached_property
+    def _traffic(self) -> Traffic:
+        assert self.problem.swapping is not None
+        return Traffic(self.problem.graph, self.problem.swapping)
 
     def profile(self) -> NDArray[np.int64]:
         """The most bytes in buffers during each stage."""
@@ -80,15 +110,15 @@ class Timeline:
 
     def edit(self, add: list[int], remove: list[int]) -> Edit:
         """Add and remove runs, then drop every run that is left without a user."""
-        add, remove = list(add), list(remove)
+        add, remove = list(add), [self.marked(key) for key in remove]
         self.restore((add, remove), undo=False)
-        suspects = [key % self.n for key in add]
+        suspects = [max(key, ~key) % self.n for key in add]
         for key in remove:
             suspects += self.suppliers(key)
         while suspects:
             op = suspects.pop()
-            for key in [key for key in self.runs[op] if self._is_idle(key)]:
-                self._remove(key)
+            for key in [self.marked(key) for key in self.runs[op] if self._is_idle(key)]:
+                self._change(key, -1)
                 if key in add:
                     add.remove(key)
                 else:
@@ -99,17 +129,21 @@ class Timeline:
     def restore(self, edit: Edit, undo: bool = True) -> None:
         """Take back an edit, or with `undo=False` apply it exactly."""
         add, remove = edit[::-1] if undo else edit
-        for key in add:
-            self._add(key)
         for key in remove:
-            self._remove(key)
+            self._change(key, -1)
+        for key in add:
+            self._change(key, 1)
 
     def suppliers(self, key: int) -> list[int]:
+        if key < 0:
+            return [~key % self.n]
         return [self.problem.maker[buffer] for buffer in self.stages[key % self.n].inputs]
 
     def _is_idle(self, key: int) -> bool:
         stage, op = divmod(key, self.n)
         if stage == op and not self.stages[op].movable:
+            return False
+        if self._load_count[op] and key == self.runs[op][0]:
             return False
         runs = self.runs[op]
         later = bisect_right(runs, key)
@@ -119,26 +153,23 @@ class Timeline:
             for buffer in self.stages[op].outputs
         )
 
-    def _add(self, key: int) -> None:
+    def _change(self, marked: int, sign: int) -> None:
+        key, change = max(marked, ~marked), insort if sign > 0 else list.remove
         stage, op = divmod(key, self.n)
-        insort(self.during[stage], op)
-        insort(self.runs[op], key)
-        for buffer in self.stages[op].inputs:
-            insort(self.uses[buffer], key)
-        self._touch(stage, op, 1)
-
-    def _remove(self, key: int) -> None:
-        stage, op = divmod(key, self.n)
-        self.during[stage].remove(op)
-        self.runs[op].remove(key)
-        for buffer in self.stages[op].inputs:
-            self.uses[buffer].remove(key)
-        self._touch(stage, op, -1)
-
-    def _touch(self, stage: int, op: int, sign: int) -> None:
-        self.cost += sign * self.stages[op].cost
+        info = self.stages[op]
+        change(self.during[stage], op)
+        change(self.runs[op], key)
+        if marked < 0:
+            self.loads ^= {key}
+            self._load_count[op] -= sign < 0
+            self.cost += self._traffic.add(info.made, not self._load_count[op], sign)
+            self._load_count[op] += sign > 0
+        else:
+            for buffer in info.inputs:
+                change(self.uses[buffer], key)
+            self.cost += sign * info.cost
         self._stale_stages.add(stage)
-        self._stale_buffers.update(self.stages[op].inputs, self.stages[op].outputs)
+        self._stale_buffers.update(info.inputs, info.outputs)
 
     def _update_buffer(self, buffer: int) -> None:
         runs, uses = self.runs[self.problem.maker[buffer]], self.uses[buffer]
@@ -161,8 +192,9 @@ class Timeline:
         for op in self.during[stage]:
             key, info = stage * self.n + op, self.stages[op]
             freed = self._freed.get(key, 0)
-            most = held + info.made + info.scratch
-            if freed:
+            computed = key not in self.loads
+            most = held + info.made + info.scratch * computed
+            if freed and computed:
                 most -= next((self.size[b] for b in info.reuses if key in self.deaths[b]), 0)
             if most >= rise:
                 rise, summit = most, key

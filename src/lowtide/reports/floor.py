@@ -4,7 +4,8 @@ import math
 
 from lowtide.budget import format_bytes
 from lowtide.errors import BudgetError
-from lowtide.planning.planner import SLOWEST, Planner
+from lowtide.planning.ladder import SLOWEST
+from lowtide.planning.planner import Planner
 
 
 def budget_error(
@@ -41,6 +42,8 @@ def budget_error(
             "that await their backward pass; each further call adds to that"
         )
         remedies.insert(0, "fewer calls under one tape")
+    if planner.link is None and budget > resident:
+        remedies.insert(0, 'swap="disk" (or "host" on a GPU)')
     if graph.cuts:
         remedies.insert(0, "fewer cut points, which are always kept")
     if resident > min(budget, minimum / 2):

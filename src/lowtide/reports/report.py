@@ -31,8 +31,13 @@ class Report:
     """How many runs of an operation are repeats."""
     guesses: tuple[str, ...] = ()
     """Sizes that are known only at run time."""
+    swapped_out: int = 0
+    swapped_in: int = 0
+    waiting: float = 0.0
+    """Seconds of a step in which computation stands still for a transfer."""
 
     def __str__(self) -> str:
+        moved = f"{format_bytes(self.swapped_out)} out, {format_bytes(self.swapped_in)} in"
         rows = [
             ("budget", "none" if self.budget is None else format_bytes(self.budget)),
             ("plain peak", format_bytes(self.plain_peak)),
@@ -44,6 +49,7 @@ class Report:
                 "recomputed",
                 f"{self.recomputed:,} runs, in a step of {self.operations:,} operations",
             ),
+            *[("swapped", f"{moved}, {self.waiting:.2f} s of waiting")] * bool(self.swapped_out),
             *(("guessed", guess) for guess in self.guesses),
         ]
         lines = [f"  {label:<17}{text}" for label, text in rows]

@@ -3,7 +3,8 @@
 from lowtide.budget import format_bytes
 from lowtide.graph import Graph
 from lowtide.notices import Warner
-from lowtide.planning.planner import Plan
+from lowtide.planning.ladder import Plan
+from lowtide.planning.planner import Planner
 
 _GUESSES_NAMED = 3
 
@@ -12,8 +13,10 @@ def headline(graph: Graph, plain_peak: int, plan: Plan, limit: int | None, outsi
     """`outside` bytes of each figure are no part of the budget."""
     before, after = format_bytes(plain_peak - outside), format_bytes(plan.peak - outside)
     budget = "" if limit is None else f" (budget {format_bytes(limit - outside)})"
+    written = plan.simulation.written
+    swapped = f", swapping {format_bytes(written)}" if written else ""
     return (
-        f"estimated peak {before} -> {after}{budget}, "
+        f"estimated peak {before} -> {after}{budget}{swapped}, "
         f"about {plan.extra_time(graph):.0%} more time a step"
     )
 
@@ -29,10 +32,14 @@ def warn_of_guesses(warn: Warner, graph: Graph) -> None:
         )
 
 
-def warn_of_idle_cuts(warn: Warner, graph: Graph, plan: Plan | None) -> None:
-    if graph.cuts and not (plan and plan.repeats):
+def warn_of_idle_requests(warn: Warner, planner: Planner, plan: Plan | None) -> None:
+    if not planner.has_requests or (plan and plan.saves):
+        return
+    if planner.graph.cuts:
         warn(
             "cuts",
             "the cut points save nothing: no large tensor before them is kept for the backward "
             "pass, or recompute= forbids making it again.",
         )
+    else:
+        warn("swap", "swapping saves nothing: no large array waits for the backward pass.")

@@ -3,12 +3,15 @@
 import sys
 from dataclasses import dataclass
 
-from lowtide.backends.protocol import Backend, Program, Trace
+from lowtide.backends.protocol import HOST, Backend, Program, Trace
 from lowtide.budget import format_bytes
-from lowtide.notices import progress
-from lowtide.planning.planner import Plan, Planner
+from lowtide.graph import Graph
+from lowtide.notices import Warner, progress
+from lowtide.planning.ladder import Plan
+from lowtide.planning.planner import Planner
 from lowtide.reports.floor import budget_error
 from lowtide.reports.report import Report
+from lowtide.storage.folders import check_room
 from lowtide.transforms.options import Options
 
 # The framework picks the plain step's order anew each time, so its peak varies.
@@ -23,6 +26,7 @@ class Decision:
     limit: int | None
     plan: Plan | None
     """None if the plain step runs."""
+    swap: str | None
 
     @property
     def peak(self) -> int:
@@ -35,10 +39,11 @@ class Decision:
     def program(self, stream: int) -> Program:
         if self.plan is None:
             return self.trace.plain(stream)
-        return self.trace.emit(self.plan.schedule, self.limit or self.plan.peak, stream)
+        check_disk(self.plan, self.swap)
+        return self.trace.emit(self.plan.schedule, self.limit or self.plan.peak, stream, self.swap)
 
     def report(self) -> Report:
-        graph = self.trace.graph
+        graph, simulation = self.trace.graph, self.plan.simulation if self.plan else None
         return Report(
             budget=self.limit,
             plain_peak=self.plain_peak,
@@ -50,23 +55,42 @@ class Decision:
             operations=len(graph.ops),
             recomputed=self.recomputed,
             guesses=graph.guesses,
+            swapped_out=simulation.written if simulation else 0,
+            swapped_in=simulation.read if simulation else 0,
+            waiting=simulation.waited if simulation else 0.0,
         )
 
 
-def decide(backend: Backend, trace: Trace, options: Options, granted: int = 0) -> Decision:
+def planner_for(backend: Backend, graph: Graph, options: Options, warn: Warner) -> Planner:
+    if options.swap == HOST and backend.is_on_host():
+        warn(
+            "host",
+            'this step already runs in host memory, so swap="host" cannot save anything. '
+            'Pass swap="disk" instead.',
+        )
+    link = backend.link(options.swap) if options.swap else None
+    return Planner(graph, options.recompute, link, swap_all=options.budget.kind == "none")
+
+
+def check_disk(plan: Plan, swap: str | None) -> None:
+    if swap not in (None, HOST) and plan.simulation.written:
+        check_room(str(swap), plan.simulation.written)
+
+
+def decide(backend: Backend, trace: Trace, options: Options, warn: Warner, granted: int = 0) -> Decision:
     """Raises BudgetError if nothing fits.
 
     `granted` is what the same budget came to for other shapes. A shorter batch may use that
     much too: a share of its own, smaller peak might not even hold the weights.
     """
-    planner = Planner(trace.graph, options.recompute)
+    planner = planner_for(backend, trace.graph, options, warn)
     known_peak = trace.plain_peak()
     plain_peak = known_peak or planner.plain_peak
     budget, resident = options.budget, trace.graph.resident
-    optional = not trace.graph.cuts  # cut points apply even where the plain step would fit
+    optional = not planner.has_requests  # those apply even where the plain step would fit
     if budget.kind == "none":
         plan = None if optional else plan_within(planner, sys.maxsize)
-        return Decision(trace, planner, plain_peak, None, plan)
+        return Decision(trace, planner, plain_peak, None, plan, options.swap)
     if budget.kind == "auto":
         limit = backend.available(resident)
     elif budget.kind == "min":
@@ -83,7 +107,7 @@ def decide(backend: Backend, trace: Trace, options: Options, granted: int = 0) -
             raise budget_error(planner, limit, _minimum(planner, plain_peak))
         if plan and plan.peak >= plain_peak and optional:
             plan = None
-    return Decision(trace, planner, plain_peak, limit, plan)
+    return Decision(trace, planner, plain_peak, limit, plan, options.swap)
 
 
 def plan_within(planner: Planner, limit: int) -> Plan | None:
@@ -101,4 +125,4 @@ def smallest_plan(planner: Planner) -> Plan:
 
 def _minimum(planner: Planner, plain_peak: int) -> int:
     smallest = smallest_plan(planner).peak
-    return smallest if planner.graph.cuts else max(1, min(smallest, plain_peak))
+    return smallest if planner.has_requests else max(1, min(smallest, plain_peak))

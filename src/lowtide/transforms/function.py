@@ -14,9 +14,9 @@ from lowtide.backends.protocol import Backend, Call, Trace
 from lowtide.budget import BudgetLike, format_bytes
 from lowtide.notices import Warner, say
 from lowtide.planning.stages import Recompute
-from lowtide.reports.status import headline, warn_of_guesses, warn_of_idle_cuts
+from lowtide.reports.status import headline, warn_of_guesses, warn_of_idle_requests
 from lowtide.transforms.decision import Decision, decide
-from lowtide.transforms.options import Options, check_options, decorator_arguments
+from lowtide.transforms.options import Options, SwapLike, check_options, decorator_arguments
 from lowtide.transforms.plans import CAPACITY, Entry, Plans, shared_shapes
 from lowtide.transforms.tracing import planning
 
@@ -77,7 +77,7 @@ class PlannedFunction:
     def _add_plan(self, backend: Backend, call: Call) -> Entry:
         related = self.plans.related(call).values()
         granted = max((entry.limit for entry in related), default=0)
-        decision = decide(backend, self.trace(backend, call), self.options, granted)
+        decision = decide(backend, self.trace(backend, call), self.options, self._warn, granted)
         graph = decision.trace.graph
         self._announce(backend, decision, max((entry.plain_peak for entry in related), default=0))
         entry = Entry(
@@ -102,7 +102,7 @@ class PlannedFunction:
             self._warn("xla", "XLA would undo the plan, so this step runs without jit_compile.")
         if decision.limit is not None:
             warn_of_guesses(self._warn, decision.trace.graph)
-        warn_of_idle_cuts(self._warn, decision.trace.graph, decision.plan)
+        warn_of_idle_requests(self._warn, decision.planner, decision.plan)
         if decision.plain_peak <= largest_so_far:
             return
         if decision.plan:
@@ -146,7 +146,7 @@ def function(
     fn: Callable[..., Any],
     budget: BudgetLike = ...,
     *,
-    swap: str | None = ...,
+    swap: SwapLike = ...,
     recompute: Recompute = ...,
     jit_compile: bool | None = ...,
     backend: str | None = ...,
@@ -156,7 +156,7 @@ def function(
     fn: BudgetLike = ...,
     budget: BudgetLike = ...,
     *,
-    swap: str | None = ...,
+    swap: SwapLike = ...,
     recompute: Recompute = ...,
     jit_compile: bool | None = ...,
     backend: str | None = ...,
@@ -165,7 +165,7 @@ def function(
     fn: Callable[..., Any] | BudgetLike = None,
     budget: BudgetLike = "auto",
     *,
-    swap: str | None = None,
+    swap: SwapLike = None,
     recompute: Recompute = True,
     jit_compile: bool | None = None,
     backend: str | None = None,
@@ -177,7 +177,7 @@ def function(
     or "jax", for when the arguments and the code do not show which.
     """
     target, budget = decorator_arguments("function", fn, budget, "auto")
-    options = check_options(budget, recompute, swap=swap)
+    options = check_options(budget, recompute, swap)
     chosen = None if backend is None else backends.load(backend)
 
     def decorate(fn: Callable[..., Any]) -> PlannedFunction:

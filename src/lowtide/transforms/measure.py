@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from lowtide import backends
 from lowtide.backends import host
 from lowtide.budget import format_bytes
+from lowtide.storage.transfers import totals
 
 # Worker threads may free memory just after their results are ready, inflating the baseline.
 _SETTLE_SECONDS = 0.2
@@ -15,7 +16,7 @@ _SETTLE_SECONDS = 0.2
 
 @dataclass
 class Measurement:
-    """Sizes are in bytes. `peak` and `seconds` are final once the block has ended."""
+    """Sizes are in bytes. The figures are final once the block has ended."""
 
     source: str
     """Either "allocator", or "process" where only the operating system's figures exist."""
@@ -23,6 +24,10 @@ class Measurement:
     """In tensors when the block began."""
     peak: int
     seconds: float = 0.0
+    swapped: int = 0
+    """Written to swap files."""
+    waited: float = 0.0
+    """Seconds spent waiting for swap files."""
 
     @property
     def added(self) -> int:
@@ -60,11 +65,12 @@ def measure(backend: str | None = None) -> Iterator[Measurement]:
         measurement.peak = max(measurement.peak, start + peak - baseline)
 
     _open.append(update)
-    began = time.perf_counter()
+    began, written, waited = time.perf_counter(), totals.written, totals.waited
     try:
         yield measurement
     finally:
         _open.remove(update)
         framework.synchronize()
         measurement.seconds = time.perf_counter() - began
+        measurement.swapped, measurement.waited = totals.written - written, totals.waited - waited
         update()

@@ -1,20 +1,37 @@
 """The options that the transforms share, checked where the user gives them."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
+from lowtide.backends.protocol import HOST
 from lowtide.budget import Budget, BudgetLike, parse_budget
 from lowtide.errors import UnsupportedError
 from lowtide.planning.stages import Recompute
+from lowtide.storage.folders import checked_folder, temporary_folder
+
+SwapLike = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
 class Options:
     budget: Budget
     recompute: Recompute = True
+    swap: str | None = None
+    """HOST, or the absolute path of a folder."""
 
 
-def check_options(budget: BudgetLike, recompute: Recompute, **unavailable: Any) -> Options:
+def check_swap(swap: SwapLike) -> str | None:
+    if swap is None or swap == HOST:
+        return None if swap is None else HOST
+    if not isinstance(swap, str | os.PathLike) or not swap:
+        raise TypeError(f'swap must be "host", "disk", the path of a folder or None, not {swap!r}.')
+    return checked_folder(temporary_folder() if swap == "disk" else os.fspath(swap))
+
+
+def check_options(
+    budget: BudgetLike, recompute: Recompute, swap: SwapLike, **unavailable: Any
+) -> Options:
     """`unavailable` holds reserved arguments, which must be None."""
     parsed = parse_budget(budget)
     if not isinstance(recompute, bool) and recompute != "cheap":
@@ -25,7 +42,7 @@ def check_options(budget: BudgetLike, recompute: Recompute, **unavailable: Any) 
                 f"{name}={value!r} is not available in this version of lowtide. "
                 "Leave it out; the budget is then met by recomputing."
             )
-    return Options(parsed, recompute)
+    return Options(parsed, recompute, check_swap(swap))
 
 
 def decorator_arguments(

@@ -10,10 +10,11 @@ from typing import Any
 
 from lowtide.backends.protocol import Backend, Call, Halves, HalvesProgram, Tapes, Tensor, Traceable
 from lowtide.notices import Warner, say
-from lowtide.planning.planner import Plan, Planner
+from lowtide.planning.ladder import Plan
+from lowtide.planning.planner import Planner
 from lowtide.reports.floor import budget_error
-from lowtide.reports.status import headline, warn_of_guesses, warn_of_idle_cuts
-from lowtide.transforms.decision import plan_within, smallest_plan
+from lowtide.reports.status import headline, warn_of_guesses, warn_of_idle_requests
+from lowtide.transforms.decision import check_disk, plan_within, planner_for, smallest_plan
 from lowtide.transforms.ledger import Holding, Ledger
 from lowtide.transforms.options import Options
 from lowtide.transforms.plans import Plans
@@ -76,7 +77,7 @@ class TapedCalls:
         arguments = halves.arguments(call.tensors)
         # In a graph, each call of one program would start the same random streams.
         repeated = call.symbolic and traced.called
-        first_half = halves.emit(plan.schedule, self.plans.next_stream()) if repeated else program
+        first_half = self._emit(halves, plan) if repeated else program
         results, kept, saved = first_half.forward(arguments)
         traced.called = True
         plain = traced.planner.plain_peak - halves.graph.resident - halves.gradient_bytes
@@ -100,7 +101,7 @@ class TapedCalls:
         traced = self.plans.get(call)
         if traced is None or not traced.halves.serves():
             halves = self._tapes.trace_halves(fn, call)
-            traced = _Traced(halves, Planner(halves.graph, self._options.recompute))
+            traced = _Traced(halves, planner_for(self._backend, halves.graph, self._options, self._warn))
             if halves.reusable:
                 self.plans.add(call, traced)
             warn_of_guesses(self._warn, halves.graph)
@@ -168,12 +169,16 @@ class TapedCalls:
         for known in traced.programs:
             if known[0] is plan:
                 return known
-        warn_of_idle_cuts(self._warn, graph, plan)
-        if plan.repeats and self._warn.is_first("plan"):
+        warn_of_idle_requests(self._warn, planner, plan)
+        if plan.saves and self._warn.is_first("plan"):
             shown = None if self._options.budget.kind == "none" else limit
             say(headline(graph, planner.plain_peak, plan, shown, outside))
-        traced.programs.append((plan, traced.halves.emit(plan.schedule, self.plans.next_stream())))
+        traced.programs.append((plan, self._emit(traced.halves, plan)))
         return traced.programs[-1]
+
+    def _emit(self, halves: Halves, plan: Plan) -> HalvesProgram:
+        check_disk(plan, self._options.swap)
+        return halves.emit(plan.schedule, self.plans.next_stream(), self._options.swap)
 
     def _outside(self, traced: _Traced) -> int:
         return 0 if self._whole else traced.halves.graph.resident

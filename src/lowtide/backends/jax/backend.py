@@ -11,12 +11,24 @@ from lowtide.backends.jax.arguments import bind
 from lowtide.backends.jax.capture import Inlined, trace
 from lowtide.backends.jax.devices import available, live_bytes, reset_peak, synchronize, usage
 from lowtide.backends.protocol import Call, Program
+from lowtide.errors import UnsupportedError
+from lowtide.graph.costs import Link
 
 __all__ = ["available", "bind", "live_bytes", "reset_peak", "synchronize", "trace", "usage"]
 
 
 def compiles() -> bool:
     return True
+
+
+def is_on_host() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def link(swap: str) -> Link | None:
+    raise UnsupportedError(
+        "lowtide cannot swap on JAX. Leave swap= out; the budget is then met by recomputing."
+    )
 
 
 def any_size(fn: Callable[..., Any], call: Call, stream: int) -> Program:

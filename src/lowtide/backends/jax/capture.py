@@ -75,7 +75,7 @@ class Trace:
         constants = [as_array(constant) for constant in self._closed.consts]
         return lambda tensors: structure.unflatten(run(*constants, *tensors))
 
-    def emit(self, schedule: Schedule, limit: int, stream: int) -> Program:
+    def emit(self, schedule: Schedule, limit: int, stream: int, swap: str | None) -> Program:
         run = emit(self._flat, self.graph, self._compiler, schedule, limit)
         structure = self._structure
         return lambda tensors: structure.unflatten(run(tensors))
@@ -117,5 +117,5 @@ class Inlined:
     def plain(self, stream: int) -> Program:
         return self.run
 
-    def emit(self, schedule: Schedule, limit: int, stream: int) -> Program:
+    def emit(self, schedule: Schedule, limit: int, stream: int, swap: str | None) -> Program:
         return self.run

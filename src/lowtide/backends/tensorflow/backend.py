@@ -6,17 +6,30 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lowtide.backends.protocol import Call, Program, Usage
-from lowtide.backends.tensorflow import devices
+from lowtide.backends.links import disk_link
+from lowtide.backends.protocol import HOST, Call, Program, Usage
+from lowtide.backends.tensorflow import devices, rates
 from lowtide.backends.tensorflow.arguments import bind
 from lowtide.backends.tensorflow.capture import trace
 from lowtide.backends.tensorflow.devices import available
+from lowtide.graph.costs import Link
 
 __all__ = ["available", "bind", "trace"]
 
 
 def compiles() -> bool:
     return False
+
+
+def is_on_host() -> bool:
+    return not devices.current().gpu
+
+
+def link(swap: str) -> Link | None:
+    device = devices.current()
+    if swap != HOST:
+        return disk_link(swap, on_cpu=not device.gpu)
+    return None if device.name == devices.HOST_DEVICE else rates.host_link(device)
 
 
 def any_size(fn: Callable[..., Any], call: Call, stream: int) -> Program:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from lowtide.backends.protocol import Call, Program
 from lowtide.backends.tensorflow import functions, nodes, private
+from lowtide.backends.tensorflow.disk_calls import swap_errors
 from lowtide.backends.tensorflow.emit import Emitter
 from lowtide.backends.tensorflow.functions import Assembler
 from lowtide.backends.tensorflow.lowering import Lowered
@@ -20,7 +21,7 @@ from lowtide.backends.tracing import trace_error
 from lowtide.errors import UnsupportedError
 from lowtide.graph import Graph
 from lowtide.graph.ir import MOST_OPERATIONS
-from lowtide.planning.schedule import Schedule, runs
+from lowtide.planning.schedule import Schedule, without_frees
 
 _NEEDS_A_VALUE = ("symbolic tf.Tensor", "symbolic `tf.Tensor`", "SymbolicTensor", "eager execution")
 
@@ -126,12 +127,13 @@ class Trace:
             assembler.require(name)
         return self._program(assembler.finish(stream, optimize=True))
 
-    def emit(self, schedule: Schedule, limit: int, stream: int) -> Program:
+    def emit(self, schedule: Schedule, limit: int, stream: int, swap: str | None) -> Program:
         lowered, library = self._optimized
-        emitter = Emitter(lowered, Assembler(library))
+        emitter = Emitter(lowered, Assembler(library), swap)
         emitter.take(lowered.arguments)
-        for index in runs(schedule):
-            emitter.run(index)
+        for step in without_frees(schedule):
+            emitter.step(step)
+        emitter.end_swapping()
         emitter.give(lowered.graph.outputs)
         return self._program(emitter.assembler.finish(stream, optimize=False))
 
@@ -145,7 +147,8 @@ class Trace:
         def program(tensors: Sequence[tf.Tensor]) -> Any:
             inputs = [*tensors, *concrete.captured_inputs]
             inputs = [tf.convert_to_tensor(tensor) for tensor in inputs]
-            outputs = function(inputs)
+            with swap_errors():
+                outputs = function(inputs)
             for output, traced in zip(outputs, concrete.outputs, strict=True):
                 output.set_shape(traced.shape)
             private.variables_accessed(concrete.graph.variables)

@@ -8,6 +8,8 @@ import tensorflow as tf
 from lowtide.backends import host
 from lowtide.backends.tensorflow import private
 
+HOST_DEVICE = "/device:CPU:0"
+
 # A pool cannot be filled to the brim: its free memory ends up in pieces.
 _POOL_SHARE = 0.8
 

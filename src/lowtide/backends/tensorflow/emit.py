@@ -11,21 +11,27 @@ from typing import Any
 
 import tensorflow as tf
 
+from lowtide.backends.protocol import HOST
 from lowtide.backends.tensorflow.functions import Assembler
 from lowtide.backends.tensorflow.lowering import Lowered
+from lowtide.backends.tensorflow.movers import mover_for
 from lowtide.graph import Op
+from lowtide.planning.schedule import Step
 
 
 class Emitter:
     """Adds a graph's operations to a function, one after another."""
 
-    def __init__(self, lowered: Lowered, assembler: Assembler) -> None:
+    def __init__(self, lowered: Lowered, assembler: Assembler, swap: str | None) -> None:
         self.lowered, self.assembler = lowered, assembler
         self.tensors: dict[int, str] = {}
         """The latest tensor for each value."""
         self.previous: list[str] = []
         """The nodes that the next large operation waits for."""
+        self.mover = mover_for(swap or HOST, assembler, lowered.device)
         self._first_run: dict[int, str] = {}
+        self._arriving: set[int] = set()
+        self._checked: list[str] = []
 
     def take(self, values: Iterable[int]) -> None:
         """Make values the function's next arguments."""
@@ -42,12 +48,33 @@ class Emitter:
         others = self.lowered.graph.ops[index].after
         return [self._first_run[other] for other in others if other in self._first_run]
 
+    def step(self, step: Step) -> None:
+        action, value = step
+        if action == "run":
+            self.run(value)
+            return
+        mover, dtype = self.mover, self.lowered.spec(value).dtype
+        if action == "swap_out":
+            self.previous = mover.swap_out(value, (self.tensors[value], dtype), self.previous)
+        elif action == "swap_in":
+            self._arriving.add(value)
+            self.previous = mover.swap_in(value, self.previous)
+        elif value in self._arriving:
+            self._arriving.remove(value)
+            self.tensors[value], self.previous = mover.wait_in(value, dtype, self.previous)
+            self._checked = list(self.previous)
+        else:
+            self.previous = mover.wait_out(value, self.previous)
+
+    def end_swapping(self) -> None:
+        self.mover.end(self._checked)
+
     def run(self, index: int, after: Iterable[str] = ()) -> None:
         graph = self.lowered.graph
         op = graph.ops[index]
         template = self.lowered.body.nodes[op.source].proto
         inputs = [self.tensors[value] for value in op.inputs]
-        after = [*after, *self.awaited(index)]
+        after = [*after, *self.awaited(index), *(self._checked if op.writes else ())]
         paced = graph.is_paced(op)
         if paced and self.previous:
             gated = [p for p, value in enumerate(op.inputs) if graph.large[value]]

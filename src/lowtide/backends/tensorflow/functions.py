@@ -2,8 +2,11 @@
 
 import itertools
 import secrets
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
+
+import tensorflow as tf
 
 from lowtide.backends.tensorflow import nodes, private
 from lowtide.backends.tensorflow.nodes import Library, Node, Port
@@ -19,7 +22,7 @@ class Assembler:
         self.library = library
         self.definition = private.FunctionDef()
         self._suffix = f"_lowtide_{next(_serial)}"
-        self._names: set[str] = set()
+        self._names: Counter[str] = Counter()
 
     def argument(self, dtype: int) -> str:
         name = f"lowtide_in_{len(self.definition.signature.input_arg)}"
@@ -33,7 +36,8 @@ class Assembler:
 
     def require(self, name: str) -> None:
         """Make a node run even if no result depends on it."""
-        self.definition.signature.control_output.append(name)
+        if name not in self.definition.control_ret:
+            self.definition.signature.control_output.append(name)
         self.definition.control_ret[name] = name
 
     def add(self, template: Any, inputs: Iterable[str], after: Iterable[str] = ()) -> Any:
@@ -41,13 +45,18 @@ class Assembler:
         proto = self.definition.node_def.add()
         proto.CopyFrom(template)
         proto.attr.pop("_class", None)
-        for count in itertools.count(1):
-            if proto.name not in self._names:
-                break
-            proto.name = f"{template.name}/again_{count}"
-        self._names.add(proto.name)
+        while self._names[proto.name]:
+            proto.name = f"{template.name}/again_{self._names[template.name]}"
+            self._names[template.name] += 1
+        self._names[proto.name] = 1
         proto.input[:] = [*inputs, *(f"^{name}" for name in dict.fromkeys(after))]
         return proto
+
+    def constant(self, value: Any, dtype: Any, device: str = "") -> str:
+        tensor = tf.compat.v1.AttrValue(tensor=tf.make_tensor_proto(value, tf.as_dtype(dtype)))
+        node = nodes.new_node("constant", "Const", dtype=nodes.attribute_type(dtype), value=tensor)
+        node.device = device
+        return f"{self.add(node, []).name}:output:0"
 
     def tensors(self, proto: Any) -> list[str]:
         return [f"{proto.name}:{label}" for label, _ in nodes.outputs(proto, self.library)]

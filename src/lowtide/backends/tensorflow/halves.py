@@ -10,6 +10,7 @@ import tensorflow as tf
 from lowtide.backends.protocol import Backward, Call, Traceable
 from lowtide.backends.tensorflow import generators, nodes, private, tape
 from lowtide.backends.tensorflow.capture import concrete_function
+from lowtide.backends.tensorflow.disk_calls import swap_errors
 from lowtide.backends.tensorflow.handover import Functions
 from lowtide.backends.tensorflow.prepare import prepare
 from lowtide.backends.tensorflow.tape import Gradient, RunningTotals, is_differentiable
@@ -122,9 +123,9 @@ class Halves:
     def arguments(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return [*tensors, *map(tf.convert_to_tensor, self._concrete.captured_inputs)]
 
-    def emit(self, schedule: Schedule, stream: int) -> "Programs":
+    def emit(self, schedule: Schedule, stream: int, swap: str | None) -> "Programs":
         arguments = self._lowered, self._library, self._split, self._outputs, schedule, stream
-        return Programs(self, Functions(*arguments, boxed=self._boxed))
+        return Programs(self, Functions(*arguments, swap, boxed=self._boxed))
 
     def attach(
         self, tensors: Sequence[tf.Tensor], results: list[tf.Tensor], backward: Backward
@@ -157,7 +158,8 @@ class Programs:
         self.saved_bytes = functions.saved_bytes
 
     def forward(self, tensors: Sequence[tf.Tensor]) -> tuple[list[Any], list[Any], list[Any]]:
-        outputs = self._functions.forward(tensors)
+        with swap_errors():
+            outputs = self._functions.forward(tensors)
         traced = self._halves._results
         for output, result in zip(outputs, traced, strict=False):
             output.set_shape(result.shape)
@@ -166,7 +168,8 @@ class Programs:
 
     def again(self, tensors: Sequence[Any], kept: list[Any], upstream: list[Gradient]) -> list[Any]:
         seeds = [] if self._halves._boxed else self._seeds(upstream)
-        return self._functions.again([*tensors, *kept, *seeds])
+        with swap_errors():
+            return self._functions.again([*tensors, *kept, *seeds])
 
     def backward(
         self, tensors: Sequence[Any], saved: list[Any], upstream: list[Gradient]
@@ -175,7 +178,8 @@ class Programs:
         if halves._boxed and not tf.executing_eagerly():
             raise _not_vectorised()
         inputs = [*tensors, *saved, *self._seeds(upstream)]
-        outputs = self._functions.backward(inputs)
+        with swap_errors():
+            outputs = self._functions.backward(inputs)
         tape.forbid_gradient(outputs, inputs, _no_second_order)
         used = sum(1 << bit for bit, gradient in enumerate(upstream) if gradient is not None)
         supply = iter(zip(outputs, halves._outputs[1], strict=True))

@@ -1,6 +1,6 @@
 """Emits a schedule as a forward and a backward function, and what passes between them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from lowtide.backends.tensorflow.lowering import Lowered
 from lowtide.backends.tensorflow.nodes import Library, attribute_type, new_node
 from lowtide.backends.tensorflow.shapes import VARIANT
 from lowtide.graph.halves import Split
-from lowtide.planning.schedule import Schedule, runs
+from lowtide.planning.schedule import Schedule, Step, uses_and_makes, without_frees
 
 # A variable with this name is new on every run, and is freed with its handle.
 _ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
@@ -28,6 +28,7 @@ class Functions:
 
     A function holds its arguments until it returns, so in eager mode each large saved tensor
     travels in a variable that `backward` empties. A graph inlines the calls and needs none.
+    `saved` ends with what it takes to swap tensors back in.
     """
 
     def __init__(
@@ -38,20 +39,23 @@ class Functions:
         outputs: tuple[Sequence[int], Sequence[int]],
         schedule: Schedule,
         stream: int,
+        swap: str | None,
         boxed: bool,
     ) -> None:
         self._lowered, self._library, self._split, self._stream = lowered, library, split, stream
         self._results, self._gradients = outputs
-        graph, order = split.graph, runs(schedule)
-        middle = order.index(split.barrier)
+        self._swap = swap
+        self._away: dict[int, int] = {}
+        graph, order = split.graph, without_frees(schedule)
+        middle = order.index(Step("run", split.barrier))
         self._early, self._late = order[:middle], order[middle + 1 :]
         self._seeds = [v for v in graph.ops[split.barrier].outputs if graph.values[v].base is None]
         self._arguments = [value for value in lowered.arguments if value not in self._seeds]
         made = {*lowered.arguments}
         needed: dict[int, None] = {}
-        for op in (graph.ops[index] for index in self._late):
-            needed.update((value, None) for value in op.inputs if value not in made)
-            made.update(op.outputs)
+        for inputs, outputs_of_step in (uses_and_makes(graph, step) for step in self._late):
+            needed.update((value, None) for value in inputs if value not in made)
+            made.update(outputs_of_step)
         needed.update((value, None) for value in self._gradients if value not in made)
         # Constants are cheaper to make again, and shapes must stay constant for the optimiser.
         self._constants = [v for v in needed if not graph.ops[graph.producer[v]].inputs]
@@ -66,7 +70,7 @@ class Functions:
     @cached_property
     def forward(self) -> private.Function:
         emitter, states = self._emitter(), []
-        for index in self._early:
+        for index in self._early_runs(emitter):
             reads = [self._read(emitter, index, handle) for handle in self._variables_of(index)]
             states += reads
             emitter.run(index, after=[tensor.partition(":")[0] for tensor, _ in reads])
@@ -82,12 +86,13 @@ class Functions:
         emitter.take(self._split.kept)
         states = {
             (index, handle): emitter.assembler.argument(self._dtype_behind(handle))
-            for index in self._early
+            for action, index in self._early
+            if action == "run"
             for handle in self._variables_of(index)
         }
         if self._inline:
             self._wait_for_seeds(emitter)
-        for index in self._early:
+        for index in self._early_runs(emitter):
             if index not in self._split.once:
                 after = []
                 for handle in self._variables_of(index):
@@ -108,21 +113,34 @@ class Functions:
                 emptied.append(name)
             else:
                 emitter.take([value])
+        for key, dtype in self._away.items():
+            emitter.mover.away[key] = assembler.argument(dtype), dtype
         self._wait_for_seeds(emitter)
         emitter.previous += emptied
         for value in self._constants:
             emitter.run(self._split.graph.producer[value])
-        for index in self._late:
-            emitter.run(index)
+        for step in self._late:
+            emitter.step(step)
+        if not self._inline:  # in a graph, a loop may run the backward half many times
+            emitter.end_swapping()
         emitter.give(self._gradients)
         return assembler.finish(self._stream, optimize=False, inline=self._inline)
 
     @property
     def saved_count(self) -> int:
-        return len(self._saved)
+        """Known once `forward` exists."""
+        return len(self._saved) + len(self._away)
+
+    def _early_runs(self, emitter: Emitter) -> Iterator[int]:
+        """The forward half's operations, with the transfers between them emitted."""
+        for step in self._early:
+            if step.action == "run":
+                yield step.target
+            else:
+                emitter.step(step)
 
     def _emitter(self) -> Emitter:
-        emitter = Emitter(self._lowered, Assembler(self._library))
+        emitter = Emitter(self._lowered, Assembler(self._library), self._swap)
         emitter.take(self._arguments)
         return emitter
 
@@ -139,6 +157,11 @@ class Functions:
                 emitter.assembler.result(handle, tf.resource.as_datatype_enum)
             else:
                 emitter.give([value])
+        for key, (tensor, dtype) in emitter.mover.away.items():
+            self._away[key] = dtype
+            emitter.assembler.result(tensor, dtype)
+        for name in emitter.previous if self._away else ():
+            emitter.assembler.require(name)  # the last writes
         return emitter.assembler.finish(self._stream, optimize=False, inline=self._inline)
 
     def _variables_of(self, index: int) -> list[int]:
@@ -172,22 +195,16 @@ def _box(assembler: Assembler, tensor: str, dtype: int) -> tuple[str, str]:
 def _unbox(assembler: Assembler, handle: str, dtype: int) -> tuple[str, str]:
     """The tensor in a variable, and the node that empties the variable."""
     read = assembler.add(new_node("unbox", "ReadVariableOp", dtype=attribute_type(dtype)), [handle])
-    nothing = _constant(assembler, [], tf.int32 if dtype == VARIANT else dtype)
+    nothing = assembler.constant([], tf.int32 if dtype == VARIANT else dtype)
     if dtype == VARIANT:
         types = {
             "element_dtype": attribute_type(tf.float32),
             "shape_type": attribute_type(tf.int32),
         }
-        inputs = [nothing, _constant(assembler, 0, tf.int32)]
+        inputs = [nothing, assembler.constant(0, tf.int32)]
         empty = assembler.add(new_node("nothing", "EmptyTensorList", **types), inputs)
         nothing = f"{empty.name}:handle:0"
     return f"{read.name}:value:0", _assign(assembler, handle, nothing, dtype, [read.name])
-
-
-def _constant(assembler: Assembler, value: Any, dtype: Any) -> str:
-    tensor = tf.compat.v1.AttrValue(tensor=tf.make_tensor_proto(value, tf.as_dtype(dtype)))
-    constant = new_node("constant", "Const", dtype=attribute_type(dtype), value=tensor)
-    return f"{assembler.add(constant, []).name}:output:0"
 
 
 def _assign(assembler: Assembler, handle: str, tensor: str, dtype: int, after: Any) -> str:

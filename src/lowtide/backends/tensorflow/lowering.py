@@ -50,6 +50,7 @@ class Lowered:
     constants: dict[int, Any]
     stored: set[int]
     """The values that tensor lists and optionals keep alive."""
+    device: str
 
     def spec(self, value: int) -> Spec:
         return self.specs[self.graph.values[value].source]
@@ -81,7 +82,7 @@ def lower(
         guesses=tuple(dict.fromkeys(context.guesses)),
     )
     return Lowered(
-        graph, body, handles, builder.specs, builder.storage, builder.constants, builder.stored
+        graph, body, handles, builder.specs, builder.storage, builder.constants, builder.stored, context.device.name
     )
 
 
@@ -150,7 +151,7 @@ class _Builder:
         outputs = []
         for position, (spec, size, base) in enumerate(zip(made, sizes, bases, strict=True)):
             pieces = summary.trips if summary and spec.dtype == VARIANT else None
-            value = self._add_value(Value(size, node.name, base, device, pieces or 1), spec)
+            value = self._add_value(Value(size, node.name, base, device, pieces or 1, spec.is_dense), spec)
             self.ports[node.name, position] = value
             outputs.append(value)
             if base in self.storage:

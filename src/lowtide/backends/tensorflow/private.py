@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import function_pb2
 from tensorflow.core.function.polymorphism import function_type
@@ -20,7 +21,7 @@ from tensorflow.python.eager import context, core, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import op_def_registry, ops, random_seed
 from tensorflow.python.grappler import cluster, item, tf_optimizer
-from tensorflow.python.ops import handle_data_util, resource_variable_ops
+from tensorflow.python.ops import handle_data_util, resource_variable_ops, script_ops
 from tensorflow.python.saved_model import save_context
 from tensorflow.python.util import _pywrap_util_port
 
@@ -329,6 +330,29 @@ def _hooks_installed() -> Iterator[None]:
             _hook_users -= 1
             if not _hook_users:
                 vars(pywrap_tfe).update(_originals)
+
+
+# Calls from a function into Python.
+
+
+def memory_of(tensor: tf.Tensor) -> np.ndarray:
+    """An eager tensor's own memory. numpy() copies it, and memoryview knows no bfloat16."""
+    return np.asarray(tensor._numpy())
+
+
+class Callback(script_ops.EagerFunc):  # type: ignore[misc]
+    """A Python function that nodes can call by `token`, for as long as this object lives.
+
+    tf.py_function needs a graph under construction, and holds its arguments for a gradient.
+    """
+
+    def __init__(self, fn: Callable[..., Any], tensors: bool) -> None:
+        self._fn = fn
+        self.op = "EagerPyFunc" if tensors else "PyFunc"
+        self.token: str = script_ops._py_funcs.insert(self if tensors else fn)
+
+    def __call__(self, device: str, token: str, args: Sequence[tf.Tensor]) -> Any:
+        return self._fn(*args)
 
 
 # Registered functions.

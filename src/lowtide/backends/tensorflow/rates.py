@@ -9,9 +9,9 @@ import tensorflow as tf
 
 from lowtide.backends.calibration import fastest, remembered_rates
 from lowtide.backends.tensorflow import private
-from lowtide.backends.tensorflow.devices import Device
+from lowtide.backends.tensorflow.devices import HOST_DEVICE, Device
 from lowtide.graph import costs
-from lowtide.graph.costs import Rates
+from lowtide.graph.costs import Link, Rates
 
 WORTH_MEASURING = 3 * 2**20
 """Elements in a step's largest tensor. Measuring takes about three tensors of that size."""
@@ -25,16 +25,38 @@ def typical_rates(device: Device) -> Rates:
 
 
 def measured_rates(device: Device) -> Rates:
+    return remembered_rates(_facts(device), lambda: _measure(device), Rates)
+
+
+def host_link(device: Device) -> Link:
+    return remembered_rates(f"host {_facts(device)}", lambda: _measure_link(device), Link)
+
+
+def _facts(device: Device) -> str:
     cards = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
     threads = tf.config.threading.get_intra_op_parallelism_threads()
     facts = platform.node(), psutil.cpu_count(), threads, tf.__version__, device, list(cards)
-    return remembered_rates(repr(facts), lambda: _measure(device))
+    return repr(facts)
+
+
+def _seconds(run: Callable[[], Any]) -> float:
+    return fastest(lambda: (run(), tf.test.experimental.sync_devices()))
+
+
+def _measure_link(device: Device) -> Link:
+    def rate(source: str, target: str) -> float:
+        with tf.device(source):
+            x = tf.fill([_SIDE, _SIDE], 0.5)
+        with tf.device(target):
+            return 4 * _SIDE * _SIDE / _seconds(lambda: tf.identity(x))
+
+    with private.eager_mode(), private.stop_recording():
+        write, read = rate(device.name, HOST_DEVICE), rate(HOST_DEVICE, device.name)
+    typical = typical_rates(device)  # a copy engine takes only memory bandwidth from the kernels
+    return Link(write, read, typical.bandwidth, 2 * typical.launch)
 
 
 def _measure(device: Device) -> Rates:
-    def seconds(run: Callable[[], Any]) -> float:
-        return fastest(lambda: (run(), tf.test.experimental.sync_devices()))
-
     def launches(x: tf.Tensor) -> tf.Tensor:
         for _ in range(_LAUNCHES):
             x = tf.sin(x) * x
@@ -43,12 +65,12 @@ def _measure(device: Device) -> Rates:
     with private.eager_mode(), private.stop_recording(), tf.device(device.name):
         x = tf.fill([_SIDE, _SIDE], 0.5)
         square = x if device.gpu else x[:1024, :1024]
-        elements, idle = _SIDE * _SIDE, seconds(lambda: None)
+        elements, idle = _SIDE * _SIDE, _seconds(lambda: None)
         small = tf.function(launches, autograph=False)
         tiny = tf.ones([2])
 
         def busy(run: Callable[[], Any]) -> float:
-            total = seconds(run)
+            total = _seconds(run)
             return max(total - idle, total / 10)
 
         row = x[0, :256]

@@ -29,6 +29,10 @@ class Spec:
     def size(self) -> int:
         return self.elements * item_size(self.dtype)
 
+    @property
+    def is_dense(self) -> bool:
+        return self.dtype not in (RESOURCE, VARIANT, tf.string.as_datatype_enum)
+
 
 @cache
 def item_size(dtype: int) -> int:

@@ -1,9 +1,10 @@
-"""The plan that a user's cut points ask for, from which the search may go on."""
+"""The plans that users ask for outright, from which the search may go on."""
 
 from bisect import bisect_left
 from collections import defaultdict
 
 from lowtide.planning.stages import Stages
+from lowtide.planning.timeline import Timeline
 
 
 def repeats_for_cuts(problem: Stages) -> list[int]:
@@ -46,3 +47,22 @@ def repeats_for_cuts(problem: Stages) -> list[int]:
         if turn is not None:
             keys.update(turn * n + problem.maker[b] for b in inner if can_drop(b, end, turn))
     return sorted(keys)
+
+
+def loads_for_backward_pass(timeline: Timeline) -> list[int]:
+    """Timeline keys that swap all that can be swapped between the forward and backward passes."""
+    graph, stages, n = timeline.problem.graph, timeline.stages, timeline.n
+    keys = []
+    for op, info in enumerate(stages):
+        if graph.ops[info.op].backward or len(timeline.runs[op]) != 1:
+            continue
+        last = timeline.runs[op][0] // n
+        for use in sorted(use for buffer in info.outputs for use in timeline.uses[buffer]):
+            stage, user = divmod(use, n)
+            if stage > info.last_load:
+                break
+            if stage != user or graph.ops[stages[user].op].backward:
+                keys += [~(stage * n + op)] if stage > last + 1 else []
+                break
+            last = stage
+    return keys

@@ -1,0 +1,133 @@
+"""The nodes that carry out a schedule's transfers."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from lowtide.backends.protocol import HOST
+from lowtide.backends.tensorflow import devices, disk_calls, private
+from lowtide.backends.tensorflow.functions import Assembler
+from lowtide.backends.tensorflow.nodes import attribute_type, new_node
+
+Typed = tuple[str, int]
+"""A tensor and its dtype."""
+
+_TICKET = -1
+_INT64 = tf.int64.as_datatype_enum
+
+
+class Mover(Protocol):
+    """`after` names nodes to follow. What is returned, the next large operation must follow."""
+
+    away: dict[int, Typed]
+    """All that a later function needs in order to swap values in."""
+
+    def swap_out(self, value: int, tensor: Typed, after: list[str]) -> list[str]: ...
+
+    def swap_in(self, value: int, after: list[str]) -> list[str]: ...
+
+    def wait_out(self, value: int, after: list[str]) -> list[str]: ...
+
+    def wait_in(self, value: int, dtype: int, after: list[str]) -> tuple[str, list[str]]:
+        """Also returns the tensor."""
+
+    def end(self, after: list[str]) -> None:
+        """Nothing more will be swapped in."""
+
+
+def mover_for(swap: str, assembler: Assembler, device: str) -> Mover:
+    return _Host(assembler, device) if swap == HOST else _Disk(assembler, device, swap)
+
+
+class _Host:
+    """The runtime copies across any edge between devices, on a stream of its own."""
+
+    def __init__(self, assembler: Assembler, device: str) -> None:
+        self._assembler, self._device = assembler, device
+        self.away: dict[int, Typed] = {}
+        self._arriving: dict[int, str] = {}
+
+    def swap_out(self, value: int, tensor: Typed, after: list[str]) -> list[str]:
+        copy = _placed(self._assembler, "swap_out", tensor, devices.HOST_DEVICE, ())
+        self.away[value] = copy, tensor[1]
+        return after
+
+    def swap_in(self, value: int, after: list[str]) -> list[str]:
+        # The copy starts as soon as its source is ready, so it is the source that has to wait.
+        source = _placed(self._assembler, "release", self.away[value], devices.HOST_DEVICE, after)
+        tensor = source, self.away[value][1]
+        self._arriving[value] = _placed(self._assembler, "swap_in", tensor, self._device, ())
+        return after
+
+    def wait_out(self, value: int, after: list[str]) -> list[str]:
+        return [*after, _node_of(self.away[value][0])]
+
+    def wait_in(self, value: int, dtype: int, after: list[str]) -> tuple[str, list[str]]:
+        tensor = self._arriving.pop(value)
+        return tensor, [*after, _node_of(tensor)]
+
+    def end(self, after: list[str]) -> None:
+        self.away.clear()
+
+
+class _Disk:
+    """Short calls into Python, which start the transfers of a background thread or wait for one."""
+
+    def __init__(self, assembler: Assembler, device: str, folder: str) -> None:
+        self._assembler, self._device, self._folder = assembler, device, folder
+        self.away: dict[int, Typed] = {}
+
+    def swap_out(self, value: int, tensor: Typed, after: list[str]) -> list[str]:
+        if not self.away:
+            folder = self._constant(os.fsencode(self._folder), tf.string)
+            name = self._call("begin", disk_calls.BEGIN, [folder], after, [_INT64])
+            self.away[_TICKET] = f"{name}:output:0", _INT64
+        return [self._call("swap_out", disk_calls.WRITE, [*self._key(value), tensor], after)]
+
+    def swap_in(self, value: int, after: list[str]) -> list[str]:
+        return [self._call("swap_in", disk_calls.READ, self._key(value), after)]
+
+    def wait_out(self, value: int, after: list[str]) -> list[str]:
+        return [self._call("written", disk_calls.WAIT, self._key(value), after)]
+
+    def wait_in(self, value: int, dtype: int, after: list[str]) -> tuple[str, list[str]]:
+        name = self._call("read", disk_calls.WAIT, self._key(value), after, [dtype])
+        tensor = _placed(self._assembler, "back", (f"{name}:output:0", dtype), self._device, ())
+        return tensor, [_node_of(tensor)]
+
+    def end(self, after: list[str]) -> None:
+        if ticket := self.away.pop(_TICKET, None):
+            self._assembler.require(self._call("end", disk_calls.END, [ticket], after))
+
+    def _key(self, value: int) -> list[Typed]:
+        return [self.away[_TICKET], self._constant(value, tf.int64)]
+
+    def _constant(self, value: Any, dtype: tf.DType) -> Typed:
+        return self._assembler.constant(value, dtype, devices.HOST_DEVICE), dtype.as_datatype_enum
+
+    def _call(
+        self,
+        name: str,
+        callback: private.Callback,
+        inputs: Sequence[Typed],
+        after: list[str],
+        results: Sequence[int] = (),
+    ) -> str:
+        node = new_node(f"lowtide/{name}", callback.op)
+        node.device, node.attr["token"].s = devices.HOST_DEVICE, callback.token.encode()
+        node.attr["Tin"].list.type[:] = [dtype for _, dtype in inputs]
+        node.attr["Tout"].list.type[:] = results
+        node.attr["Tout"].list.SetInParent()
+        return str(self._assembler.add(node, [tensor for tensor, _ in inputs], after).name)
+
+
+def _placed(assembler: Assembler, name: str, tensor: Typed, device: str, after: Any) -> str:
+    node = new_node(f"lowtide/{name}", "Identity", T=attribute_type(tensor[1]))
+    node.device, node.attr["_grappler_do_not_remove"].b = device, True
+    return f"{assembler.add(node, [tensor[0]], after).name}:output:0"
+
+
+def _node_of(tensor: str) -> str:
+    return tensor.partition(":")[0]

@@ -1,0 +1,1 @@
+"""Swap files, which hold bytes and know no framework."""
