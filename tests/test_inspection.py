@@ -246,3 +246,8 @@ def test_without_onednn_measure_reads_the_process_and_a_plan_still_saves():
     assert plain == pytest.approx(16 * 4 * MIB, rel=0.25)
     assert 4 * MIB < planned < 0.55 * plain
     assert total == pytest.approx(expected, rel=1e-4)
+
+
+def test_an_example_without_targets():
+    with pytest.raises(TypeError, match="needs targets"):
+        lowtide.explain(compiled(keras), batch()[0])

@@ -2,6 +2,7 @@
 
 import gc
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -69,3 +70,14 @@ def test_a_dense_block_takes_linear_memory(spelling):
 
     plain, planned = np.log2(sizes(16) / sizes(8))
     assert planned <= 1.15 < plain
+
+
+@pytest.mark.filterwarnings("ignore:.*no plan needs less")
+def test_the_minimum_holds_where_the_plain_step_would_run_two_loops_at_once():
+    both_ways = keras.layers.Bidirectional(keras.layers.GRU(128))
+    model = keras.Sequential([keras.Input((16, 32)), both_ways])
+    model.compile("sgd", "mse")
+    x, y = np.ones((512, 16, 32), "float32"), np.ones((512, 256), "float32")
+    report = lowtide.explain(model, x, y)
+    peak = report.resident + step_memory(lowtide.limit(model, report.minimum), x, y)
+    assert peak <= report.minimum

@@ -488,3 +488,95 @@ def test_a_mistake_in_the_call_is_not_blamed_on_tracing():
     with pytest.raises(ValueError, match="incompatible"):
         gradients(model, X)
     assert_same(gradients(model), gradients(net(keras)))
+
+
+def test_a_call_that_is_a_tf_function_is_planned_too(planned):
+    inner = net(keras, depth=24)
+
+    class Compiled(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.built = inner, True
+
+        @tf.function
+        def call(self, x):
+            return self.inner(x)
+
+    expected, budget = gradients(inner), 14 * ACTIVATION
+    model = planned(Compiled(), budget)
+    assert_same(gradients(model), expected)
+    assert added(lambda: gradients(model)) <= budget
+
+
+@pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
+@pytest.mark.parametrize("budget", [None, "min"])
+def test_a_gradient_by_a_result_that_feeds_another_is_refused(budget, graph):
+    first, second, third = hidden(keras, 3)
+
+    def heads(x):
+        shared = first(x)
+        return shared, second(shared), third(shared)
+
+    def by(fn, index):
+        with tf.GradientTape() as tape:
+            results = fn(WIDE)
+            loss = sum(tf.reduce_sum(result**2) for result in results)
+        return tape.gradient(loss, results[index])
+
+    expected, block = by(heads, 1), lowtide.checkpoint(heads, budget)
+    run = tf.function(by, autograph=False) if graph else by
+    assert_same(run(block, 1), expected)
+    with pytest.raises(lowtide.UnsupportedError, match="Split the call in two"):
+        run(block, 0)
+
+
+def test_tensors_put_in_containers_are_there_after_every_call(library, planned):
+    def train(prepare):
+        outside, latest = [], {}
+
+        def stash(self, x):
+            outside.append(x)
+            latest["x"] = x
+            self.features.clear()
+            self.features.append(2 * x)
+            return x
+
+        model = net(library, stash, depth=2, features=[])
+        forward, found = prepare(model), []
+        for scale in (1.0, 2.0, 3.0):
+            outside.clear()
+            with tf.GradientTape() as tape:
+                kept = [forward(scale * WIDE), *outside, latest["x"], *model.features]
+                loss = sum(tf.reduce_sum(x**2) for x in kept)
+            found.append((len(kept), loss, tape.gradient(loss, model.trainable_variables)))
+        return found
+
+    assert_same(train(planned), train(lambda model: model))
+
+
+def test_numbers_that_a_call_changes_change_on_every_call(planned):
+    def alternate(self, x):
+        self.turn = (self.turn + 1) % 3
+        return x * (1 + self.turn)
+
+    plain, model = (net(keras, alternate, depth=2, turn=0) for _ in range(2))
+    model = planned(model)
+    assert_same([gradients(model) for _ in range(5)], [gradients(plain) for _ in range(5)])
+
+
+@pytest.mark.parametrize("what", ["regularizer", "keys", "set"])
+def test_changes_inside_other_objects_count(what, planned):
+    penalty, options, skipped = keras.regularizers.L2(1e-6), {"a": True}, set()
+
+    def between(self, x):
+        return x * (1 + ("a" in options) + len(skipped)) + penalty(x)
+
+    plain, model = net(keras, between, depth=2), planned(net(keras, between, depth=2))
+    gradients(model)
+    if what == "regularizer":
+        penalty.l2 = 1e-5
+    elif what == "keys":
+        options["b"] = options.pop("a")
+    else:
+        skipped.add(1)
+    assert_same(gradients(model), gradients(plain))

@@ -22,6 +22,7 @@ from lowtide.transforms.tracing import is_planning
 Model = TypeVar("Model")
 
 _HOOK = "make_train_function"
+_KERAS = ("keras.", "tf_keras.")
 
 
 class _Limit:
@@ -89,7 +90,7 @@ def limit(
     """
     options = check_options(budget, recompute, swap, microbatch=microbatch)
     training.check_supported(model)
-    if not getattr(type(model), _HOOK).__module__.startswith(("keras.", "tf_keras.")):
+    if not getattr(type(model), _HOOK).__module__.startswith(_KERAS):
         raise UnsupportedError(
             f"{type(model).__name__} overrides {_HOOK}, which lowtide.limit would bypass. Move "
             "that logic into train_step, or wrap your own step in lowtide.function."
@@ -131,6 +132,8 @@ def example_step(
             "The model has no weights yet, and tracing it would create them. "
             "Build it first, for example by calling it once: model(x[:1])."
         )
+    if y is None and model.loss and type(model).train_step.__module__.startswith(_KERAS):
+        raise TypeError("The model's loss needs targets. Give them too: x, y[, sample_weight].")
     hook = vars(model).get(_HOOK)
     hook = hook if isinstance(hook, _Limit) else _Limit(model, Options(Budget("auto")), ())
     data = training.example_batch(model, x, y, sample_weight)

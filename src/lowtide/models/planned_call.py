@@ -1,32 +1,20 @@
 """Runs a Keras call under a tape from a plan, and leaves behind what the Python would have."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from lowtide import backends, structure
 from lowtide.backends.protocol import Call, Tensor, Traceable
 from lowtide.errors import TraceError
 from lowtide.models import cuts, scene, segments
-from lowtide.models.surroundings import Place, Surroundings, is_tensor, survey
+from lowtide.models.leftovers import Outcome, leave_behind, run_and_undo
+from lowtide.models.surroundings import Surroundings, survey
 from lowtide.notices import Warner
 from lowtide.structure import Outline
 from lowtide.transforms.options import Options
 from lowtide.transforms.taped import TapedCalls
 from lowtide.transforms.tracing import is_planning, planning
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    """All that a call returns or leaves behind."""
-
-    result: Any
-    masks: list[Any]
-    losses: dict[int, list[Any]]
-    """By index into the surrounding layers."""
-    attributes: dict[tuple[int, str], Any]
-    """By index into the surrounding namespaces, and name."""
 
 
 class PlannedCall:
@@ -55,7 +43,7 @@ class PlannedCall:
                 if not any(None in shape for shape in call.shapes):
                     outcome = self.calls(self._traceable(fn, around, call, outline), call)
                     return (
-                        fn(*args, **kwargs) if outcome is None else _leave_behind(outcome, around)
+                        fn(*args, **kwargs) if outcome is None else leave_behind(outcome, around)
                     )
                 cause = "a size, such as the batch's, is not fixed in this graph."
             except TraceError as error:
@@ -86,64 +74,19 @@ class PlannedCall:
                 scene.set_mask(leaf, mask)
             args, kwargs, values = structure.unflatten(outline, leaves)
             with planning(), cuts.marked(around.layers, self._cut_names):
-                outcome = _run_and_undo(lambda: fn(*args, **kwargs), around, values)
+                outcome = run_and_undo(lambda: fn(*args, **kwargs), around, values)
             return self._packed(outcome)
 
         return traced
 
-    def _packed(self, outcome: _Outcome) -> tuple[Sequence[Tensor], Callable[[Any], _Outcome]]:
+    def _packed(self, outcome: Outcome) -> tuple[Sequence[Tensor], Callable[[Any], Outcome]]:
         leaves, outline = structure.flatten(outcome)
-        arrays = {i: leaf for i, leaf in enumerate(leaves) if self._tapes.is_traced(leaf)}
-        packed: Call = self._backend.bind((arrays,), {})
+        arrays = {id(leaf): leaf for leaf in leaves if self._tapes.is_traced(leaf)}
+        packed: Call = self._backend.bind((list(arrays.values()),), {})
 
         def unpack(tensors: Sequence[Tensor]) -> Any:
             (made,), _ = packed.rebuild(tensors)
-            return structure.unflatten(outline, (made.get(*pair) for pair in enumerate(leaves)))
+            made = dict(zip(arrays, made, strict=True))
+            return structure.unflatten(outline, (made.get(id(leaf), leaf) for leaf in leaves))
 
         return packed.tensors, unpack
-
-
-def _run_and_undo(run: Callable[[], Any], around: Surroundings, values: list[Any]) -> _Outcome:
-    """Run with symbolic `values` in the places that hold tensors, then take all symbols out."""
-    slots = [scene.losses_slot(layer) for layer in around.layers]
-    with ExitStack() as stack:
-        for place, value in zip(around.tensors, values, strict=True):
-            stack.callback(place.set, place.get())
-            place.set(value)
-        before = [dict(namespace) for namespace in around.namespaces]
-        earlier = [list(getattr(*slot)) for slot in slots]
-        try:
-            result = run()
-        finally:
-            attributes = _take_new_tensors(around.namespaces, before)
-            losses = {}
-            for index, (slot, old) in enumerate(zip(slots, earlier, strict=True)):
-                known = set(map(id, old))
-                if added := [loss for loss in getattr(*slot) if id(loss) not in known]:
-                    losses[index] = added
-                scene.replace_losses(slot, old)
-    masks = [scene.mask_of(leaf) for leaf in structure.flatten(result)[0]]
-    return _Outcome(result, masks, losses, attributes)
-
-
-def _take_new_tensors(
-    namespaces: list[dict[str, Any]], before: list[dict[str, Any]]
-) -> dict[tuple[int, str], Any]:
-    """Attributes that the call has set to tensors, such as attention scores kept for a plot."""
-    taken = {}
-    for index, (namespace, old) in enumerate(zip(namespaces, before, strict=True)):
-        for name, value in list(namespace.items()):
-            if value is not old.get(name) and any(map(is_tensor, structure.flatten(value)[0])):
-                taken[index, name] = value
-                namespace[name] = old.get(name)
-    return taken
-
-
-def _leave_behind(outcome: _Outcome, around: Surroundings) -> Any:
-    for leaf, mask in zip(structure.flatten(outcome.result)[0], outcome.masks, strict=True):
-        scene.set_mask(leaf, mask)
-    for index, added in outcome.losses.items():
-        getattr(*scene.losses_slot(around.layers[index])).extend(added)
-    for (index, name), value in outcome.attributes.items():
-        Place(around.namespaces[index], name).set(value)
-    return outcome.result

@@ -11,6 +11,7 @@ import pickle
 import random
 import sys
 import types
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +24,7 @@ from lowtide.backends.tracing import is_users
 from lowtide.models import scene
 from lowtide.models.training import is_layer
 
-_PLAIN = (bool, int, float, complex, str, type(None))
+PLAIN = (bool, int, float, complex, str, type(None))
 _VOLATILE = {"built", "_called", "stop_training", "_name_scope", "_parent_path", "_path", "call"}
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _LONGEST_CONTAINER = 1024
@@ -50,16 +51,17 @@ class Place:
 @dataclass
 class Surroundings:
     key: list[Hashable] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
     tensors: list[Place] = field(default_factory=list)
-    """Places that hold tensors, perhaps inside containers."""
+    """The places that hold tensors, perhaps inside containers."""
     layers: list[Any] = field(default_factory=list)
     namespaces: list[dict[str, Any]] = field(default_factory=list)
     """The attributes of every object met, where a call may leave tensors behind."""
     _seen: set[int] = field(default_factory=set)
     _mentioned: set[str] = field(default_factory=set)
     """The names that occur in the user's code met so far."""
-    _by_mention: list[Mapping[str, Any]] = field(default_factory=list)
-    """Namespaces of which only the mentioned entries count: classes, modules, private state."""
+    _by_mention: list[tuple[Mapping[str, Any], Any]] = field(default_factory=list)
+    """Entries that count only if mentioned, and their namespace if a call may write to it."""
 
     def visit(self, target: Any, is_owner: bool = False) -> None:
         """Look into a callable, a layer, or with `is_owner` any object."""
@@ -88,6 +90,12 @@ class Surroundings:
         elif hasattr(target, "__dict__") and (is_owner or _is_users_object(target)):
             self.key.append(ByIdentity(target))
             self._visit_object(target, "__call__")
+        elif isinstance(target, set | frozenset | deque):
+            self._seen.add(id(target))
+            self._note(list(target), None)
+        elif hasattr(type(target), "get_config"):  # a regularizer, a loss or the like
+            settings = getattr(target, "__dict__", {}).items()
+            self._note([v for name, v in settings if isinstance(v, PLAIN) and name not in _VOLATILE], None)
 
     def follow_mentions(self) -> None:
         """What a mention leads to may mention more."""
@@ -95,17 +103,17 @@ class Surroundings:
         count = -1
         while count != len(done):
             count = len(done)
-            for index, namespace in enumerate(self._by_mention):
-                for name in sorted(self._mentioned.intersection(namespace)):
+            for index, (entries, namespace) in enumerate(self._by_mention):
+                for name in sorted(self._mentioned.intersection(entries)):
                     if (index, name) not in done:
                         done.add((index, name))
-                        self._note(namespace[name], None)
+                        self._note(entries[name], namespace and Place(namespace, name))
 
     def _visit_definitions(self, target: type | types.ModuleType) -> None:
         for each in getattr(target, "__mro__", [target]):
             if id(each) not in self._seen:
                 self._seen.add(id(each))
-                self._by_mention += [vars(each)] if _is_defined_by_user(each) else []
+                self._by_mention += [(vars(each), None)] if _is_defined_by_user(each) else []
 
     def _visit_object(self, target: Any, method: str) -> None:
         self._seen.add(id(target))
@@ -118,7 +126,7 @@ class Surroundings:
                 private[name] = value  # most are Keras's bookkeeping
             elif name not in _VOLATILE:
                 self._note(value, Place(namespace, name))
-        self._by_mention.append(private)
+        self._by_mention.append((private, namespace))
         self._visit_definitions(type(target))
         self.visit(getattr(type(target), method, None))
 
@@ -139,17 +147,21 @@ class Surroundings:
             self._note(value, place)
 
     def _note(self, value: Any, place: Place | None) -> None:
-        if isinstance(value, _PLAIN):
-            self.key.append(static_key(value))
-            return
         if isinstance(value, list | dict | tuple) and len(value) > _LONGEST_CONTAINER:
             return
+        if place:
+            self.places.append(place)
+        if isinstance(value, PLAIN):
+            self.key.append(static_key(value))
+            return
         holds_tensors = False
-        for leaf in structure.flatten(value)[0]:
-            if isinstance(leaf, _PLAIN) or (
+        leaves, outline = structure.flatten(value)
+        self.key.append(outline)
+        for leaf in leaves:
+            if isinstance(leaf, PLAIN) or (
                 getattr(leaf, "ndim", None) == 0 and hasattr(leaf, "item")
             ):
-                self.key.append(static_key(leaf if isinstance(leaf, _PLAIN) else leaf.item()))
+                self.key.append(static_key(leaf if isinstance(leaf, PLAIN) else leaf.item()))
             elif isinstance(leaf, np.ndarray):
                 self.key.append(_array_key(leaf))
             elif type(leaf) in _GENERATORS:

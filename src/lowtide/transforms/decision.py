@@ -1,5 +1,6 @@
 """Turns a budget into bytes, and decides between the plain step and a plan."""
 
+import heapq
 import sys
 from dataclasses import dataclass
 
@@ -14,8 +15,9 @@ from lowtide.reports.report import Report
 from lowtide.storage.folders import check_room
 from lowtide.transforms.options import Options
 
-# The framework picks the plain step's order anew each time, so its peak varies.
+# The framework picks the plain step's order anew each time, and runs several kernels at once.
 _PLAIN_MARGIN = 0.25
+_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Decision:
             plain_peak=self.plain_peak,
             peak=self.peak,
             resident=graph.resident,
-            minimum=_minimum(self.planner, self.plain_peak),
+            minimum=_minimum(self.trace, self.planner),
             extra_time=self.plan.extra_time(graph) if self.plan else 0.0,
             planned=self.plan is not None,
             operations=len(graph.ops),
@@ -84,29 +86,22 @@ def decide(backend: Backend, trace: Trace, options: Options, warn: Warner, grant
     much too: a share of its own, smaller peak might not even hold the weights.
     """
     planner = planner_for(backend, trace.graph, options, warn)
-    known_peak = trace.plain_peak()
-    plain_peak = known_peak or planner.plain_peak
-    budget, resident = options.budget, trace.graph.resident
-    optional = not planner.has_requests  # those apply even where the plain step would fit
+    plain_peak = trace.plain_peak() or planner.plain_peak
+    budget, sure = options.budget, _surely_enough(trace, planner)
     if budget.kind == "none":
-        plan = None if optional else plan_within(planner, sys.maxsize)
+        plan = plan_within(planner, sys.maxsize) if planner.has_requests else None
         return Decision(trace, planner, plain_peak, None, plan, options.swap)
     if budget.kind == "auto":
-        limit = backend.available(resident)
+        limit = backend.available(trace.graph.resident)
     elif budget.kind == "min":
-        limit = _minimum(planner, plain_peak)
+        limit = _minimum(trace, planner)
     else:
         limit = int(budget.amount * (plain_peak if budget.kind == "share" else 1))
-    limit = max(limit, granted)
-    certain = known_peak or (budget.kind, budget.amount) == ("share", 1)
-    margin = 0 if certain else (plain_peak - resident) * _PLAIN_MARGIN
-    plan = None
-    if plain_peak + margin > limit or not optional:
+    limit, plan = max(limit, granted), None
+    if planner.has_requests or (limit < sure and (budget.kind, budget.amount) != ("share", 1)):
         plan = plan_within(planner, limit)
-        if plan is None and (plain_peak > limit or not optional):
-            raise budget_error(planner, limit, _minimum(planner, plain_peak))
-        if plan and plan.peak >= plain_peak and optional:
-            plan = None
+        if plan is None:
+            raise budget_error(planner, limit, _minimum(trace, planner))
     return Decision(trace, planner, plain_peak, limit, plan, options.swap)
 
 
@@ -123,6 +118,15 @@ def smallest_plan(planner: Planner) -> Plan:
         )
 
 
-def _minimum(planner: Planner, plain_peak: int) -> int:
+def _surely_enough(trace: Trace, planner: Planner) -> int:
+    """A budget in which the plain step fits, in whatever order the framework runs it."""
+    if known := trace.plain_peak():
+        return known
+    graph, peak = trace.graph.plain, planner.plain_peak
+    scratch = heapq.nlargest(_AT_ONCE, (op.scratch for op in graph.ops))
+    return peak + int((peak - graph.resident) * _PLAIN_MARGIN) + sum(scratch[1:])
+
+
+def _minimum(trace: Trace, planner: Planner) -> int:
     smallest = smallest_plan(planner).peak
-    return smallest if planner.has_requests else max(1, min(smallest, plain_peak))
+    return max(1, smallest if planner.has_requests else min(smallest, _surely_enough(trace, planner)))

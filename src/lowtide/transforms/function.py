@@ -105,13 +105,13 @@ class PlannedFunction:
         warn_of_idle_requests(self._warn, decision.planner, decision.plan)
         if decision.plain_peak <= largest_so_far:
             return
-        if decision.plan:
+        if decision.plan and (decision.plan.saves or decision.peak < decision.plain_peak):
             say(headline(decision.trace.graph, decision.plain_peak, decision.plan, decision.limit))
         elif self.options.budget.kind == "min":
             self._warn(
                 "nothing",
                 f"no plan needs less than the plain step's {format_bytes(decision.plain_peak)}: "
-                "its peak is weights, inputs and what single operations need. It runs as it is.",
+                "its peak is weights, inputs and what single operations need.",
             )
 
     def _run_watched(self, backend: Backend, entry: Entry, call: Call) -> Any:

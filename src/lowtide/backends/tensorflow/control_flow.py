@@ -12,6 +12,8 @@ from lowtide.backends.tensorflow.nodes import Body, Node, Port
 from lowtide.backends.tensorflow.shapes import VARIANT
 
 ASSUMED_TRIPS = 32
+TRIPS_AT_ONCE = 2
+"""In a planned step. By default TensorFlow starts on up to ten, and Keras on 32."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def _loop(body: Outcome, arguments: Sequence[Any], wanted: list[bool], trips: in
     forwarded = [source if source == i else None for i, source in enumerate(body.forwarded)]
     # The first output counts the trips, and the gradient's loop runs as often.
     constants = [np.array(trips), *[None] * len(sizes[1:])]
-    return Summary(body.cost * trips, body.peak, sizes, forwarded, constants, trips)
+    return Summary(body.cost * trips, body.peak * TRIPS_AT_ONCE, sizes, forwarded, constants, trips)
 
 
 def _trip_count(condition: Body, constants: Sequence[Any]) -> int | None:

@@ -57,8 +57,9 @@ class _Block:
         self._keys = list(outputs)
         segment, self._segment = self._segment, {}
         if sources:
+            feeders = tape.feeders_of([made[key][0] for key in outputs], run.dependent.__getitem__)
             with private.intercepting(None):
-                tape.attach(list(outputs.values()), sources, self._backward)
+                tape.attach(list(outputs.values()), sources, self._backward, feeders)
             segment.update((made[key][0], _Link(self, key, made[key][0])) for key in outputs)
         return result
 
@@ -101,7 +102,7 @@ class _Block:
         leaves, sources = [*map(resolve, self._leaves)], [*map(resolve, self._sources)]
         names = {private.tensor_id(t): outside_name(identity) for identity, t in remade.items()}
         run = Run(self._journal, self._start, self._cached | names, again=True)
-        run.dependent.update(names)
+        run.dependent.update(dict.fromkeys(names, ()))
         args, kwargs = structure.unflatten(self._outline, leaves)
         with (
             self._scene(leaves),

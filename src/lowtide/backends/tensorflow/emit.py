@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from lowtide.backends.protocol import HOST
+from lowtide.backends.tensorflow.control_flow import TRIPS_AT_ONCE
 from lowtide.backends.tensorflow.functions import Assembler
 from lowtide.backends.tensorflow.lowering import Lowered
 from lowtide.backends.tensorflow.movers import mover_for
@@ -92,6 +93,9 @@ class Emitter:
         if op.role == "sum" and op.reuses:  # AddN does not work in place
             proto.op = "AddV2"
             del proto.attr["N"]
+        if "parallel_iterations" in proto.attr:
+            trips = proto.attr["parallel_iterations"]
+            trips.i = min(trips.i, TRIPS_AT_ONCE)
         self._first_run.setdefault(index, proto.name)
         self.tensors.update(zip(op.outputs, self.assembler.tensors(proto), strict=True))
         if paced:

@@ -67,7 +67,8 @@ def checkpoint(fn: Callable[..., Any], arguments: Any, ends: Sequence[int] = ())
             _backpropagate(list(segment)[::-1], gradients, needed)
         return [gradients.get(tensor.ref()) for tensor in inputs]
 
-    attached = dict(zip(map(id, outputs), tape.attach(outputs, inputs, backward), strict=True))
+    taped = tape.attach(outputs, inputs, backward, tape.feeders_in_graph(outputs))
+    attached = dict(zip(map(id, outputs), taped, strict=True))
     for output in outputs:
         if hasattr(output, "_keras_mask"):
             attached[id(output)]._keras_mask = output._keras_mask

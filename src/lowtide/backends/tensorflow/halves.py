@@ -35,6 +35,7 @@ class Halves:
             with private.seeds_continued():
                 results, self.unpack = fn(tensors)
             self._seeded = [i for i, result in enumerate(results) if _is_real(result)]
+            self._feeders = tape.feeders_in_graph([results[i] for i in self._seeded])
             ends = [tf.identity(results[i]) for i in self._seeded]
             seeds[:] = [tf.compat.v1.placeholder(end.dtype, end.shape) for end in ends]
             sources = [*(tensors[i] for i in self._watched), *self._choose_captures()]
@@ -145,7 +146,7 @@ class Halves:
             return [*gradients, totals.add(weights)]
 
         inputs += [totals.token] if totals else map(tf.convert_to_tensor, self._handles)
-        attached = tape.attach([results[index] for index in self._seeded], inputs, summed)
+        attached = tape.attach([results[index] for index in self._seeded], inputs, summed, self._feeders)
         replaced = dict(zip(self._seeded, attached, strict=True))
         return [replaced.get(index, result) for index, result in enumerate(results)], fresh
 

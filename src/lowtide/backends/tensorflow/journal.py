@@ -53,8 +53,8 @@ class Run:
         """By tensor id."""
         self.outside: dict[int, tf.Tensor] = {}
         """The tensors and variable handles from outside the block that it used."""
-        self.dependent: set[int] = set()
-        """Ids of the tensors that a gradient could flow through."""
+        self.dependent: dict[int, Sequence[int]] = {}
+        """Ids of the tensors that a gradient could flow through, and of those it flows on to."""
         self._journal, self._start, self._again = journal, start, again
         self._made: dict[Key, weakref.ref[tf.Tensor]] = {}
         self._counts: Counter[Hashable] = Counter()
@@ -157,7 +157,7 @@ class Run:
                 self.names[identity] = outside_name(identity)
                 self.outside[identity] = tensor
                 if is_differentiable(tensor):
-                    self.dependent.add(identity)
+                    self.dependent[identity] = ()
             else:
                 array = np.asarray(tensor.numpy())
                 contents = tuple(array.flat) if array.dtype == object else array.tobytes()
@@ -165,13 +165,13 @@ class Run:
         return self.names[identity]
 
     def _name(self, name: int, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
-        dependent = any(private.tensor_id(tensor) in self.dependent for tensor in inputs)
+        parents = [i for i in map(private.tensor_id, inputs) if i in self.dependent]
         for position, tensor in enumerate(outputs):
             identity = private.tensor_id(tensor)
             if tensor.dtype == tf.resource:
                 continue
-            if dependent and is_differentiable(tensor):
-                self.dependent.add(identity)
+            if parents and is_differentiable(tensor):
+                self.dependent.setdefault(identity, parents)
             if identity not in self.names:
                 own = self.names[identity] = hash((name, position))
                 self._made[own, self._counts[own]] = weakref.ref(tensor)

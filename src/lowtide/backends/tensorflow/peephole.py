@@ -20,6 +20,7 @@ _WORTHWHILE_ELEMENTS = 8192
 
 def polish(body: Body, shapes: dict[str, list[Dims]], keep: Collection[str]) -> Body:
     """`shapes` gains the new nodes. Nodes in `keep` stay even if nothing uses them."""
+    body = _without_bundles(body, shapes)
     editor = _Editor(body, shapes)
     for node in body.nodes:
         editor.nodes[node.name] = editor.rewrite(node)
@@ -28,9 +29,28 @@ def polish(body: Body, shapes: dict[str, list[Dims]], keep: Collection[str]) -> 
     def needs(name: str) -> list[str]:
         return [other for other in nodes[name].sources if other in nodes]
 
-    live = set(depth_first((name for name in keep if name in nodes), needs, set()))
+    ends = (*keep, *(name for name, _ in body.results))
+    live = set(depth_first((name for name in ends if name in nodes), needs, set()))
     order = depth_first(sorted(live, key=editor.position.__getitem__), needs, set())
     return replace(body, nodes=[nodes[name] for name in order])
+
+
+def _without_bundles(body: Body, shapes: dict[str, list[Dims]]) -> Body:
+    """An inlined call or a custom gradient leaves an IdentityN, which ties tensors together."""
+    nodes: list[Node] = []
+    moved: dict[Port, Port] = {}
+    for node in body.nodes:
+        if any(port in moved for port in node.inputs):
+            node = replace(node, inputs=tuple(moved.get(port, port) for port in node.inputs))
+        if node.op == "IdentityN":
+            for index, dtype in enumerate(node.proto.attr["T"].list.type):
+                name, source = f"{node.name}/part_{index}", node.inputs[index : index + 1]
+                part = _node(node, name, "Identity", source, T=attribute_type(dtype))
+                nodes.append(replace(part, after=node.after))
+                moved[node.name, index], shapes[name] = (name, 0), [shapes[node.name][index]]
+            node = replace(_node(node, node.name, "NoOp", (), T=None), after=tuple(node.sources))
+        nodes.append(node)
+    return replace(body, nodes=nodes, results=[moved.get(port, port) for port in body.results])
 
 
 class _Editor:

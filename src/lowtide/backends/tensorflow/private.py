@@ -3,6 +3,7 @@
 import functools
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -17,11 +18,11 @@ from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.client import device_lib
-from tensorflow.python.eager import context, core, record
+from tensorflow.python.eager import context, core, imperative_grad, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import op_def_registry, ops, random_seed
 from tensorflow.python.grappler import cluster, item, tf_optimizer
-from tensorflow.python.ops import handle_data_util, resource_variable_ops, script_ops
+from tensorflow.python.ops import gradients_util, handle_data_util, resource_variable_ops, script_ops
 from tensorflow.python.saved_model import save_context
 from tensorflow.python.util import _pywrap_util_port
 
@@ -165,6 +166,16 @@ def count_tapes(tensors: Sequence[tf.Tensor]) -> int:
     probe, before = tf.constant(0.0), sys.getrefcount(marker)
     record_operation([probe], tensors, marker)
     return sys.getrefcount(marker) - before
+
+
+def gradient_sources() -> list[Any]:
+    """What the gradient that is being computed is with respect to. Its rules are not told."""
+    names = {
+        imperative_grad.imperative_grad.__code__: "sources",
+        gradients_util._GradientsHelper.__code__: "xs",
+    }
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code in names)
+    return next((list(frame.f_locals[names[frame.f_code]]) for frame in frames), [])
 
 
 def set_gradient(op: tf.Operation, gradient: Callable[..., Any]) -> None:

@@ -1,12 +1,16 @@
 """Gives tensors a gradient of our own, for tapes and for tf.gradients."""
 
-from collections.abc import Callable, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from lowtide.backends.protocol import Backward
 from lowtide.backends.tensorflow import private
+from lowtide.errors import UnsupportedError
+from lowtide.graph.dependencies import depth_first
 
 Gradient = Any
 """A tensor, IndexedSlices or None."""
@@ -18,13 +22,19 @@ def is_differentiable(tensor: tf.Tensor) -> bool:
 
 
 def attach(
-    outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], backward: Backward
+    outputs: Sequence[tf.Tensor],
+    inputs: Sequence[tf.Tensor],
+    backward: Backward,
+    feeders: Sequence[Sequence[int]],
 ) -> list[tf.Tensor]:
     """Make `backward` the gradient of `outputs`. In eager mode they are returned as they are.
 
     TensorFlow would hand one operation zeros for its unused outputs, and weights that nothing
     depends on would get zeros too instead of None. So each output has an operation of its own,
     which leaves its gradient for a shared one to collect.
+
+    `feeders` lists for each output the others that it was computed from. The tape cannot see
+    those paths, so a gradient with respect to a feeder is refused.
     """
     arrived: dict[int, Gradient] = {}
     count = len(outputs)
@@ -32,15 +42,58 @@ def attach(
     def collect(_: Gradient) -> Sequence[Gradient]:
         return backward([arrived.pop(index, None) for index in range(count)])
 
-    def leave(index: int) -> Callable[[Gradient], list[Gradient]]:
+    def leave(index: int, hidden: set[int]) -> Callable[[Gradient], list[Gradient]]:
         def gradient(upstream: Gradient) -> list[Gradient]:
+            if hidden and not hidden.isdisjoint(map(_identity, private.gradient_sources())):
+                arrived.clear()
+                raise _hidden_path()
             arrived[index] = upstream
-            return [tf.zeros([])]
+            return [tf.zeros([]), *[None] * len(hidden)]
 
         return gradient
 
     token = with_gradient(tf.constant(0.0), inputs, collect)
-    return [with_gradient(output, [token], leave(index)) for index, output in enumerate(outputs)]
+    attached = list(outputs)
+    for index in sorted(range(count), key=lambda index: len(feeders[index])):
+        others = [attached[other] for other in feeders[index]]
+        gradient = leave(index, set(map(_identity, others)))
+        attached[index] = with_gradient(outputs[index], [token, *others], gradient)
+    return attached
+
+
+def feeders_of(outputs: Sequence[Any], parents: Callable[[Any], Iterable[Any]]) -> list[list[int]]:
+    """For `attach`. Tensors are given as anything hashable."""
+    if len(outputs) < 2:
+        return [[] for _ in outputs]
+    bits = {output: 1 << index for index, output in enumerate(outputs)}
+    above: dict[Any, int] = {}
+    for node in depth_first(outputs, parents, set()):
+        masks = (above[parent] | bits.get(parent, 0) for parent in parents(node))
+        above[node] = functools.reduce(operator.or_, masks, 0)
+    return [[i for i in range(len(outputs)) if above[output] >> i & 1] for output in outputs]
+
+
+def feeders_in_graph(outputs: Sequence[tf.Tensor]) -> list[list[int]]:
+    first = min((private.op_number(output.op) for output in outputs), default=0)
+
+    def parents(reference: Any) -> list[Any]:
+        op = reference.deref().op
+        ended = op.type == "StopGradient" or private.op_number(op) <= first
+        return [] if ended else [tensor.ref() for tensor in op.inputs if is_differentiable(tensor)]
+
+    return feeders_of([output.ref() for output in outputs], parents)
+
+
+def _identity(tensor: Any) -> int:
+    return private.tensor_id(tensor) if private.is_eager_tensor(tensor) else id(tensor)
+
+
+def _hidden_path() -> Exception:
+    return UnsupportedError(
+        "A gradient was asked for with respect to one result of a limited or checkpointed call, "
+        "from which another of its results was computed. That path is not on the tape. Split the "
+        "call in two at that tensor, move the tape into lowtide.function, or use lowtide.unlimit."
+    )
 
 
 def with_gradient(
