@@ -96,11 +96,15 @@ def test_limit(case, library, method, capsys):
 
 
 @each_case
-def test_function(case, capsys):
+def test_function(case, capsys, tmp_path):
     expected = train_with_own_step(case, tf.function)
     actual = train_with_own_step(case, lowtide.function("min"))
     assert_same(actual, expected, case.tolerance)
     assert_recomputed(capsys)
+    with lowtide.measure() as measured:
+        actual = train_with_own_step(case, lowtide.function(budget=None, swap=tmp_path))
+    assert_same(actual, expected, case.tolerance)
+    assert measured.swapped > 0
 
 
 def test_a_batch_of_zero_rows_between_full_ones(capsys):

@@ -1,5 +1,7 @@
 """The known faults again, for everything that runs under the user's own tape."""
 
+import functools
+
 import pytest
 import tensorflow as tf
 from fault_cases import CASES, unwrapped
@@ -18,6 +20,10 @@ def limited(model):
     return lowtide.limit(model, "min")
 
 
+def swapped(model):
+    return lowtide.limit(model, None, swap="disk")
+
+
 def limited_and_called_twice(model):
     """With no room to spare, the second call makes the first give up what it saved."""
     lowtide.limit(model, "min")
@@ -34,6 +40,7 @@ ENTRY_POINTS = {
     "checkpoint_model": (unwrapped, lowtide.checkpoint, unwrapped),
     "checkpoint_budget": (lambda block: lowtide.checkpoint(block, "min"), unwrapped, unwrapped),
     "limit": (unwrapped, limited, unwrapped),
+    "swap": (unwrapped, swapped, unwrapped),
     "limit_twice": (unwrapped, limited_and_called_twice, called_twice),
 }
 
@@ -88,9 +95,20 @@ def second_runs(monkeypatch):
     return counted
 
 
+@functools.cache
+def plain(name, keras, reference, graph):
+    case = next(case for case in CASES if case.name == name)
+    return train(case, keras, unwrapped, reference, graph)
+
+
+# Keras 3 takes every way in, and tf_keras each mechanism once.
+MODES = [("keras", entry, graph) for entry in ENTRY_POINTS for graph in (False, True)]
+MODES += [("tf_keras", "checkpoint", False), ("tf_keras", "checkpoint", True)]
+MODES += [("tf_keras", "checkpoint_model", False), ("tf_keras", "limit", False)]
+
+
+@pytest.mark.parametrize(("library", "entry", "graph"), MODES, indirect=["library"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-@pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
-@pytest.mark.parametrize("entry", ENTRY_POINTS)
 def test_case(case, library, entry, graph, second_runs):
     wrap, prepare, reference = ENTRY_POINTS[entry]
     planned = entry not in ("checkpoint", "checkpoint_model")
@@ -100,9 +118,9 @@ def test_case(case, library, entry, graph, second_runs):
         return
     # A trace has random streams of its own, so only another trace draws the same numbers.
     traced = planned and draws_statefully(case, library)
-    if traced and entry != "limit":
+    if traced and entry not in ("limit", "swap"):
         pytest.skip("no plain step has these streams; test_taped.py checks such draws")
-    expected = train(case, library, unwrapped, reference, graph or traced)
+    expected = plain(case.name, library, reference, graph or traced)
     actual = train(case, library, wrap, prepare, graph)
     assert_same(actual, expected, case.tolerance)
     assert second_runs or case.name == "batch_norm_without_backward_pass"

@@ -41,7 +41,8 @@ def checkpoint(
     planned = budget is not None or swap is not None
     if not planned and recompute is not True:
         raise ValueError(
-            f"recompute={recompute!r} needs a budget or swap: without them the whole block runs again."
+            f"recompute={recompute!r} needs a budget or swap. Without them the whole block "
+            "runs again."
         )
 
     def around(owner: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -42,9 +42,7 @@ class PlannedCall:
             try:
                 if not any(None in shape for shape in call.shapes):
                     outcome = self.calls(self._traceable(fn, around, call, outline), call)
-                    return (
-                        fn(*args, **kwargs) if outcome is None else leave_behind(outcome, around)
-                    )
+                    return fn(*args, **kwargs) if outcome is None else leave_behind(outcome, around)
                 cause = "a size, such as the batch's, is not fixed in this graph."
             except TraceError as error:
                 cause = str(error)

@@ -95,7 +95,9 @@ class Surroundings:
             self._note(list(target), None)
         elif hasattr(type(target), "get_config"):  # a regularizer, a loss or the like
             settings = getattr(target, "__dict__", {}).items()
-            self._note([v for name, v in settings if isinstance(v, PLAIN) and name not in _VOLATILE], None)
+            self._note(
+                [v for name, v in settings if isinstance(v, PLAIN) and name not in _VOLATILE], None
+            )
 
     def follow_mentions(self) -> None:
         """What a mention leads to may mention more."""

@@ -57,7 +57,9 @@ class Plan:
 class Ladder:
     """Finds its plans as they are needed."""
 
-    def __init__(self, graph: Graph, recompute: Recompute, swapping: Swapping | None = None) -> None:
+    def __init__(
+        self, graph: Graph, recompute: Recompute, swapping: Swapping | None = None
+    ) -> None:
         self.graph, self._recompute, self._swapping = graph, recompute, swapping
         self._drafts: list[_Draft] = []
         self._plans: dict[int, Plan] = {}
@@ -110,7 +112,9 @@ class Ladder:
         allowance = (SLOWEST - 1) * self.graph.cost
         if self._swapping:  # however slow the link, everything may be swapped
             link, sizes = self._swapping.link, (stage.made for stage in self._stages.stages)
-            allowance += sum(2 * link.overhead(s) + link.writing(s) + link.reading(s) for s in sizes)
+            allowance += sum(
+                2 * link.overhead(s) + link.writing(s) + link.reading(s) for s in sizes
+            )
         return _drafts(timeline, allowance)
 
     def _may_fit(self, index: int, budget: int) -> bool:

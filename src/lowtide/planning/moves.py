@@ -103,7 +103,9 @@ def _recomputation(
             remove += later
             saved -= 0 if style.sweep else info.made * (rent[later[0] // n] - rent[stage])
             add.append(~key if later[0] in timeline.loads else key)
-        elif stage > info.deadline or (stage <= info.last_load and timeline.load_cost(op) < info.cost):
+        elif stage > info.deadline or (
+            stage <= info.last_load and timeline.load_cost(op) < info.cost
+        ):
             add.append(~key)
             cost += timeline.load_cost(op)
         else:

@@ -90,7 +90,11 @@ def _with_readers_before_writers(graph: Graph) -> list[list[int]]:
 
 
 def _pull(
-    graph: Graph, before: list[list[int]], after: list[list[int]], goals: list[int], closing: set[int]
+    graph: Graph,
+    before: list[list[int]],
+    after: list[list[int]],
+    goals: list[int],
+    closing: set[int],
 ) -> list[int]:
     """Run what each goal needs, and in between whatever is ready and lowers memory.
 

@@ -52,7 +52,9 @@ def overlapped(graph: Graph, schedule: Schedule, link: Link) -> Schedule:
         steps[place].append(Step("swap_in", read.value))
     for read in reads:
         steps[read.at].append(Step("wait", read.value))
-    merged = (step for place, index in enumerate(order) for step in (*steps[place], index))
+    merged: list[int | Step] = []
+    for place, index in enumerate(order):
+        merged += [*steps[place], index]
     return with_frees(graph, [*merged, *steps[len(order)]])
 
 

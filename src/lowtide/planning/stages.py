@@ -87,7 +87,9 @@ def make_stages(graph: Graph, recompute: Recompute, swapping: Swapping | None = 
 
     def may_load(op: Op, outputs: tuple[int, ...]) -> bool:
         """Never a copy of a variable; and where the user has chosen cut points, only those."""
-        fit = (graph.values[v].dense and v not in pinned and (v in cuts or not cuts) for v in outputs)
+        fit = (
+            graph.values[v].dense and v not in pinned and (v in cuts or not cuts) for v in outputs
+        )
         return bool(outputs) and all(fit) and (op.heavy or not op.reads)
 
     stages = []
@@ -115,7 +117,9 @@ def make_stages(graph: Graph, recompute: Recompute, swapping: Swapping | None = 
                 last_load=max(stage, last_open) if may_load(op, outputs) else stage,
             )
         )
-    return Stages(graph, order, stages, maker, buffers(graph.outputs), buffers(graph.cuts), swapping)
+    return Stages(
+        graph, order, stages, maker, buffers(graph.outputs), buffers(graph.cuts), swapping
+    )
 
 
 def _constraints(graph: Graph) -> tuple[set[int], set[int]]:

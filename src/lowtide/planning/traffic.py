@@ -33,7 +33,11 @@ class Traffic:
         """The seconds that one more load adds, or with `sign=-1` one fewer."""
         link, written, read = self._link, sign * size * is_first, sign * size
         after = self._waiting(self._written + written, self._read + read)
-        return sign * (1 + is_first) * link.overhead(size) + after - self._waiting(self._written, self._read)
+        return (
+            sign * (1 + is_first) * link.overhead(size)
+            + after
+            - self._waiting(self._written, self._read)
+        )
 
     def add(self, size: int, is_first: bool, sign: int) -> float:
         price = self.price(size, is_first, sign)

@@ -79,7 +79,9 @@ def check_disk(plan: Plan, swap: str | None) -> None:
         check_room(str(swap), plan.simulation.written)
 
 
-def decide(backend: Backend, trace: Trace, options: Options, warn: Warner, granted: int = 0) -> Decision:
+def decide(
+    backend: Backend, trace: Trace, options: Options, warn: Warner, granted: int = 0
+) -> Decision:
     """Raises BudgetError if nothing fits.
 
     `granted` is what the same budget came to for other shapes. A shorter batch may use that
@@ -129,4 +131,6 @@ def _surely_enough(trace: Trace, planner: Planner) -> int:
 
 def _minimum(trace: Trace, planner: Planner) -> int:
     smallest = smallest_plan(planner).peak
-    return max(1, smallest if planner.has_requests else min(smallest, _surely_enough(trace, planner)))
+    return max(
+        1, smallest if planner.has_requests else min(smallest, _surely_enough(trace, planner))
+    )

@@ -101,7 +101,9 @@ class TapedCalls:
         traced = self.plans.get(call)
         if traced is None or not traced.halves.serves():
             halves = self._tapes.trace_halves(fn, call)
-            traced = _Traced(halves, planner_for(self._backend, halves.graph, self._options, self._warn))
+            traced = _Traced(
+                halves, planner_for(self._backend, halves.graph, self._options, self._warn)
+            )
             if halves.reusable:
                 self.plans.add(call, traced)
             warn_of_guesses(self._warn, halves.graph)

@@ -146,7 +146,9 @@ class Halves:
             return [*gradients, totals.add(weights)]
 
         inputs += [totals.token] if totals else map(tf.convert_to_tensor, self._handles)
-        attached = tape.attach([results[index] for index in self._seeded], inputs, summed, self._feeders)
+        attached = tape.attach(
+            [results[index] for index in self._seeded], inputs, summed, self._feeders
+        )
         replaced = dict(zip(self._seeded, attached, strict=True))
         return [replaced.get(index, result) for index, result in enumerate(results)], fresh
 

@@ -82,7 +82,14 @@ def lower(
         guesses=tuple(dict.fromkeys(context.guesses)),
     )
     return Lowered(
-        graph, body, handles, builder.specs, builder.storage, builder.constants, builder.stored, context.device.name
+        graph,
+        body,
+        handles,
+        builder.specs,
+        builder.storage,
+        builder.constants,
+        builder.stored,
+        context.device.name,
     )
 
 
@@ -151,7 +158,9 @@ class _Builder:
         outputs = []
         for position, (spec, size, base) in enumerate(zip(made, sizes, bases, strict=True)):
             pieces = summary.trips if summary and spec.dtype == VARIANT else None
-            value = self._add_value(Value(size, node.name, base, device, pieces or 1, spec.is_dense), spec)
+            value = self._add_value(
+                Value(size, node.name, base, device, pieces or 1, spec.is_dense), spec
+            )
             self.ports[node.name, position] = value
             outputs.append(value)
             if base in self.storage:

@@ -48,7 +48,7 @@ def _without_bundles(body: Body, shapes: dict[str, list[Dims]]) -> Body:
                 part = _node(node, name, "Identity", source, T=attribute_type(dtype))
                 nodes.append(replace(part, after=node.after))
                 moved[node.name, index], shapes[name] = (name, 0), [shapes[node.name][index]]
-            node = replace(_node(node, node.name, "NoOp", (), T=None), after=tuple(node.sources))
+            node = replace(_node(node, node.name, "NoOp", (), T=None), after=node.after)
         nodes.append(node)
     return replace(body, nodes=nodes, results=[moved.get(port, port) for port in body.results])
 

@@ -22,7 +22,12 @@ from tensorflow.python.eager import context, core, imperative_grad, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import op_def_registry, ops, random_seed
 from tensorflow.python.grappler import cluster, item, tf_optimizer
-from tensorflow.python.ops import gradients_util, handle_data_util, resource_variable_ops, script_ops
+from tensorflow.python.ops import (
+    gradients_util,
+    handle_data_util,
+    resource_variable_ops,
+    script_ops,
+)
 from tensorflow.python.saved_model import save_context
 from tensorflow.python.util import _pywrap_util_port
 
