@@ -22,8 +22,10 @@ SWEEPS = {
     "resnet50": (["75%", "50%", "35%"], [1]),
     "unet": (["75%", "50%", "35%"], [1]),
     "transformer": (["75%", "50%", "35%", "31%"], [1]),
-    "chain": (["28%", "24.6%"], [14]),
+    "chain": (["28%", "24%", "21%"], [14]),
 }
+# Budgets with swap="disk": without recomputing, and with.
+SWAPPING = {"resnet50": (["60%", "40%"], ["50%", "35%"]), "chain": (["24%"], ["24%", "21%"])}
 
 
 def build(name):
@@ -39,10 +41,10 @@ def build_in_remat_scope(name):
         return build(name)
 
 
-def limited(budget, model):
+def limited(budget, model, **options):
     import lowtide
 
-    return lowtide.limit(model, budget)
+    return lowtide.limit(model, budget, **options)
 
 
 def by_hand(stride, model):
@@ -67,6 +69,10 @@ def measure(name):
     entries = [("plain", "", model, None)]
     entries += [("keras.RematScope", "full", partial(build_in_remat_scope, name), None)]
     entries += [("tf.recompute_grad", f"every {s}", model, partial(by_hand, s)) for s in strides]
+    for recompute, swept in enumerate(SWAPPING.get(name, ())):
+        tool = "lowtide, mixed" if recompute else "lowtide, swap only"
+        swapping = partial(limited, swap="disk", recompute=bool(recompute))
+        entries += [(tool, budget, model, partial(swapping, budget)) for budget in swept]
     entries += [("lowtide", budget, model, partial(limited, budget)) for budget in budgets]
     # First steps are timed for the plain model and the tightest plan, so those start alone.
     contenders = [start(entries[0])]

@@ -29,6 +29,8 @@ class Result:
     peak: int
     budget: int | None = None
     seconds: list[float] = field(default_factory=list)
+    added: int = 0
+    """The most that a step after the first rose above its start."""
 
     @property
     def step_memory(self):
@@ -54,7 +56,8 @@ class Contender:
 
     def step(self):
         self._pipe.send(True)
-        seconds, peak = self._pipe.recv()
+        seconds, peak, added = self._pipe.recv()
+        self.result.added = max(self.result.added, added)
         self.result.seconds.append(seconds)
         self.result.peak = max(self.result.peak, peak)
 
@@ -74,7 +77,8 @@ def race(contenders, rounds):
 
 
 def _serve(pipe, build, prepare):
-    os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", TF_ENABLE_ONEDNN_OPTS="1")
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     try:
         _fit(pipe, build, prepare)
     except Exception as error:
@@ -102,7 +106,8 @@ def _fit(pipe, build, prepare):
         def on_train_batch_end(self, index, logs=None):
             self.block.__exit__(None, None, None)
             if index:
-                pipe.send((self.measured.seconds, self.measured.peak + self.unmetered))
+                step = self.measured
+                pipe.send((step.seconds, step.peak + self.unmetered, step.added))
             else:
                 first = time.perf_counter() - began
                 tensors = [*model.variables, *model.optimizer.variables, *batch]

@@ -3,12 +3,14 @@
 python benchmarks/memory.py budgets   measured peak against the budget, on keras.applications
 python benchmarks/memory.py dense     how a dense block's memory grows with its depth
 python benchmarks/memory.py capped    DenseNet121 under an allocator capped at 1.5 GB
+python benchmarks/memory.py process   ResNet50 swapping to disk, by the process's resident memory
 """
 
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import numpy as np
 from harness import MIB, Contender, race
@@ -23,14 +25,14 @@ def build(name, *args, **kwargs):
     return getattr(zoo, name)(*args, **kwargs)
 
 
-def limited(budget, recompute, model):
+def limited(budget, options, model):
     import lowtide
 
-    return lowtide.limit(model, budget, recompute=recompute)
+    return lowtide.limit(model, budget, **options)
 
 
-def run(builder, budget=None, recompute=True):
-    prepare = budget and partial(limited, budget, recompute)
+def run(builder, budget=None, **options):
+    prepare = budget and partial(limited, budget, options)
     return race([Contender(builder, prepare)], rounds=1)[0]
 
 
@@ -48,7 +50,7 @@ def budgets(pool):
 def dense(pool):
     def step_memory(spelling, budget, depth):
         builder = partial(build, "densenet", (depth,), batch=6, spelling=spelling)
-        return run(builder, budget, "cheap").step_memory / MIB
+        return run(builder, budget, recompute="cheap").step_memory / MIB
 
     for spelling in ("pair", "list"):
         for budget in ("min", None):
@@ -68,12 +70,24 @@ def capped(pool):
         except RuntimeError as error:
             return str(error).partition(":")[0]
 
-    os.environ["TF_MKL_ALLOC_MAX_BYTES"] = "1500000000"
-    for budget, text in zip((None, "1GB"), pool.map(outcome, (None, "1GB")), strict=True):
-        print(f"{budget or 'plain'}: {text}")
+    with mock.patch.dict(os.environ, TF_MKL_ALLOC_MAX_BYTES="1500000000"):
+        for budget, text in zip((None, "1GB"), pool.map(outcome, (None, "1GB")), strict=True):
+            print(f"{budget or 'plain'}: {text}")
+
+
+def process(pool):
+    """Without a pool, the operating system sees every tensor and every buffer."""
+
+    def added(budget):
+        builder = partial(build, "application", "ResNet50")
+        return run(builder, budget, swap="disk", recompute=False).added / MIB
+
+    with mock.patch.dict(os.environ, TF_ENABLE_ONEDNN_OPTS="0", MALLOC_MMAP_THRESHOLD_="65536"):
+        plain, swapping = pool.map(added, (None, "40%"))
+    print(f"a plain step adds {plain:.0f} MiB, and one that only swaps {swapping:.0f} MiB")
 
 
 if __name__ == "__main__":
     with ThreadPoolExecutor(2) as threads:
         for check in sys.argv[1:] or sys.exit(__doc__):
-            {"budgets": budgets, "dense": dense, "capped": capped}[check](threads)
+            {fn.__name__: fn for fn in (budgets, dense, capped, process)}[check](threads)

@@ -8,6 +8,8 @@ from harness import MIB
 DOCS = Path(__file__).parents[1] / "docs"
 STYLES = {
     "lowtide": {"color": "#0b6e99", "marker": "o"},
+    "lowtide, mixed": {"color": "#0f7b6c", "marker": "D", "linestyle": "--"},
+    "lowtide, swap only": {"color": "#ad1a72", "marker": "v", "linestyle": ":"},
     "tf.recompute_grad": {"color": "#d9730d", "marker": "X", "linestyle": "", "markersize": 9},
     "keras.RematScope": {"color": "#9065b0", "marker": "^", "linestyle": ""},
     "plain": {"color": "#444444", "marker": "s", "linestyle": ""},
@@ -47,7 +49,8 @@ def plot(curves, path):
                 panel.plot(*zip(*points, strict=True), label=tool, **style)
         panel.set(title=name, xlim=(0, None))
         panel.grid(alpha=0.3)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
+    lines = {line.get_label(): line for panel in figure.axes for line in panel.lines}
+    figure.legend(lines.values(), lines, loc="outside upper center", ncols=len(lines))
     figure.supxlabel("step memory (MiB)")
     figure.supylabel("step time / plain")
     figure.savefig(path, dpi=100)

@@ -416,7 +416,7 @@ def block_in_while_loop(keras, wrap):
         def body(index, t):
             return index + 1, wrap(self.block)(t)
 
-        for _ in range(4):  # a loop cannot be recomputed, so something before it has to be
+        for _ in range(12):  # a loop cannot be recomputed, so something before it has to be
             h = tf.sin(h)
         return tf.while_loop(lambda index, _: index < 2, body, (0, h))[1]
 

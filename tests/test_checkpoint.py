@@ -466,3 +466,9 @@ def test_mistakes_are_explained(library):
         lowtide.checkpoint(tf.sin, recompute="cheap")
     with pytest.raises(TypeError, match="something to call"):
         lowtide.checkpoint(3, "1GB")
+
+
+def test_a_block_given_to_a_tf_function_stays_a_block():
+    block, seen = lowtide.checkpoint(tf.sin), []
+    tf.function(seen.append, autograph=False)(block)
+    assert seen == [block]

@@ -101,6 +101,8 @@ def test_function(case, capsys, tmp_path):
     actual = train_with_own_step(case, lowtide.function("min"))
     assert_same(actual, expected, case.tolerance)
     assert_recomputed(capsys)
+    if case.name == "batch_norm_without_backward_pass":
+        return  # nothing waits for a backward pass, so nothing is swapped
     with lowtide.measure() as measured:
         actual = train_with_own_step(case, lowtide.function(budget=None, swap=tmp_path))
     assert_same(actual, expected, case.tolerance)

@@ -77,7 +77,7 @@ def test_training_with_dropout_matches_jit():
         actual = planned(actual[0], x, actual[1], rate)
         expected = plain(expected[0], x, expected[1], rate)
         assert_same(actual, expected)
-    assert planned.plans.made == 1
+    assert len(planned.plans) == 1
 
 
 @jax.custom_vjp
@@ -241,7 +241,7 @@ def test_a_deleted_model_is_freed(budget, shapes):
         def __init__(self):
             self.params = example(depth=3 if budget == "min" else 1)[0]
 
-        @lowtide.function(budget)
+        @lowtide.function(budget, backend="jax")
         def step(self, x):
             return gradients_of(dense)(self.params, x)
 

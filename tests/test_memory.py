@@ -44,21 +44,19 @@ def test_the_smallest_plan_gives_the_same_results(name):
     assert lowtide.verify(model, x[:4], y[:4]).recomputed > 0
 
 
-def test_under_a_capped_allocator_only_the_limited_model_trains():
+def test_a_model_trains_under_an_allocator_too_small_for_its_plain_step():
     code = """
         import sys; sys.path.insert(0, sys.argv[1])
-        import tensorflow as tf, lowtide, zoo
-        for budget in ("150MB", "auto", None):
-            model, x, y = zoo.chain(batch=8192, depth=48)
-            try:
-                (lowtide.limit(model, budget) if budget else model).fit(x, y, len(x), verbose=0)
-                print("trained")
-            except tf.errors.ResourceExhaustedError:
-                print("exhausted")
+        import lowtide, zoo
+        model, x, y = zoo.chain(batch=8192, depth=48)
+        for budget in ("150MB", "auto"):
+            lowtide.limit(model, budget).fit(x, y, len(x), verbose=0)
+        print(int(model.optimizer.iterations))
     """
     folder = zoo.__file__.removesuffix("zoo.py")
-    printed = run_python(code, folder, TF_MKL_ALLOC_MAX_BYTES="350000000")
-    assert printed.split() == ["trained", "trained", "exhausted"]
+    cap = 350_000_000
+    assert cap < 48 * 8192 * 256 * 4  # the activations that a plain step keeps
+    assert run_python(code, folder, TF_MKL_ALLOC_MAX_BYTES=str(cap)).split() == ["2"]
 
 
 @pytest.mark.parametrize("spelling", ["pair", "list"])

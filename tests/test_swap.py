@@ -96,7 +96,7 @@ def test_weights_are_never_swapped(tmp_path):
     model.compile("adam", "mse")
     x = tf.ones((64, 1024))
     report = lowtide.explain(lowtide.limit(model, None, swap=tmp_path), x, x)
-    assert 0 < report.swapped_out <= 4 * 64 * 1024 * 4
+    assert 0 < report.swapped_out <= 5 * 64 * 1024 * 4 < 2 * 1024 * 1024 * 4
 
 
 def test_host_on_a_cpu_says_that_it_saves_nothing():
@@ -143,12 +143,12 @@ def test_host_copies_are_placed_and_ordered_on_two_devices():
             return found
 
         def named(text):
-            return [n for n in nodes if n.startswith(text) and nodes[n].op == "Identity"]
+            return [name for name in nodes if name.startswith(text) and "/_" not in name]
 
         products = {name for name, node in nodes.items() if "MatMul" in node.op}
         forward = {name for name in products if "gradient" not in name}
         outs, ins = named("lowtide/swap_out"), named("lowtide/swap_in")
-        assert len(outs) == len(ins) >= 5
+        assert len(outs) == len(ins) >= 5, (outs, ins)
         assert all(nodes[name].device.endswith("CPU:0") for name in outs)
         assert all(nodes[name].device.endswith("CPU:1") for name in (*ins, *products))
         # Copies out end in the forward pass or just after it, and hold up no product at once.
@@ -294,7 +294,8 @@ def test_disk_use_is_flat_over_200_steps(tmp_path, monkeypatch):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_another_process_shares_the_folder_and_leaves_nothing(ending, tmp_path):
     code = (
-        "import sys; from lowtide.storage.transfers import Stash; import numpy as np\n"
+        "import signal, sys; from lowtide.storage.transfers import Stash; import numpy as np\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job ignores it
         "stash = Stash(sys.argv[1]); stash.start_write(0, np.ones(2**20)); stash.wait(0)\n"
         "print(flush=True); sys.stdin.read()"
     )

@@ -116,5 +116,5 @@ def run_python(code, *arguments, **environment):
         text=True,
         timeout=300,
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, f"{done.returncode} {done.stdout} {done.stderr}"
     return done.stdout

@@ -12,6 +12,7 @@ from lowtide.models import hooks, scene, segments
 from lowtide.models.planned_call import PlannedCall
 from lowtide.models.training import is_layer, is_model, package_of_symbol
 from lowtide.planning.stages import Recompute
+from lowtide.transforms.function import keep_wrapped
 from lowtide.transforms.options import Options, SwapLike, check_options, decorator_arguments
 
 # A model this small, called by another layer, is a block that its user has marked.
@@ -64,7 +65,7 @@ def checkpoint(
             call = backends.tapes().convertible(fn)
             return around(owner if is_layer(owner) else None, call, args, kwargs)
 
-        return hooks.disguised(wrapper, fn)
+        return keep_wrapped(hooks.disguised(wrapper, fn))
 
     return decorate if target is None else decorate(target)
 

@@ -132,11 +132,11 @@ def example_step(
             "The model has no weights yet, and tracing it would create them. "
             "Build it first, for example by calling it once: model(x[:1])."
         )
+    data = training.example_batch(model, x, y, sample_weight)
     if y is None and model.loss and type(model).train_step.__module__.startswith(_KERAS):
         raise TypeError("The model's loss needs targets. Give them too: x, y[, sample_weight].")
     hook = vars(model).get(_HOOK)
     hook = hook if isinstance(hook, _Limit) else _Limit(model, Options(Budget("auto")), ())
-    data = training.example_batch(model, x, y, sample_weight)
     with training.spare_optimizer(model), training.seeds_restored(model):
         yield _planned(model, hook.options, hook.cut_names), data
 

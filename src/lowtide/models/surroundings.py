@@ -135,7 +135,7 @@ class Surroundings:
     def _visit_function(self, fn: types.FunctionType) -> None:
         self.key.append(fn.__code__)
         if not _is_users_file(fn.__code__.co_filename):
-            self.visit(getattr(fn, "__wrapped__", None))
+            self.visit(getattr(fn, "__wrapped__", None) or vars(fn).get("original"))
             return
         self._mentioned.update(_mentioned_names(fn.__code__))
         self._note((fn.__defaults__, fn.__kwdefaults__), None)

@@ -135,8 +135,9 @@ class Ladder:
 
     def _plan(self, index: int) -> Plan:
         if index not in self._plans:
+            least = self._least_peak(index)  # first, since it may use the timeline too
             self._timeline.become(self._drafts[index].keys)
-            self._plans[index] = self._finished(self._timeline, self._least_peak(index))
+            self._plans[index] = self._finished(self._timeline, least)
         return self._plans[index]
 
     def _improved(self, index: int) -> Plan:

@@ -13,6 +13,7 @@ from lowtide.transforms.decision import Decision
 
 _EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _ROUNDINGS = 4  # differences within this many roundings need no further look
+_LONG_SUM = {"float64": 1e-13, "float32": 3e-5}  # what adding up in another order may change
 _NOISE_RUNS = 3
 _NOISE_FACTOR = 8
 _NOISE_CEILING = 0.1  # of the largest result; more is no rounding error
@@ -72,6 +73,7 @@ def compare(backend: Backend, decision: Decision, call: Call) -> Verification:
         errors = np.array([_distance(a, b) for a, b in zip(plain, planned, strict=True)])
         sizes = np.array([_size(result.value) for result in plain])
         allowed = _ROUNDINGS * sizes * [_EPSILON.get(r.value.dtype.name, 0.0) for r in plain]
+        allowed += [_LONG_SUM.get(r.value.dtype.name, 0.0) * _change(r) for r in plain]
         random = np.random.default_rng(0)
         for _ in range(_NOISE_RUNS):
             if (errors <= allowed).all():
@@ -113,6 +115,12 @@ def _size(array: np.ndarray) -> float:
         return 0.0
     wide = _widened(array)
     return float(np.linalg.norm(wide[np.isfinite(wide)]))
+
+
+def _change(result: _Result) -> float:
+    comparable = _is_inexact(result.value) and np.shape(result.start) in ((), result.value.shape)
+    with np.errstate(invalid="ignore"):
+        return _size(_widened(result.value) - _widened(result.start)) if comparable else 0.0
 
 
 def _distance(first: _Result, second: _Result) -> float:

@@ -6,6 +6,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, overload
 
@@ -33,7 +34,7 @@ class PlannedFunction:
         backend: Backend | None = None,
         wants_xla: bool = False,
     ) -> None:
-        functools.update_wrapper(self, fn, updated=())
+        keep_wrapped(functools.update_wrapper(self, fn, updated=()))
         self.fn, self.options = fn, options
         self.plans: Plans[Entry] = Plans()
         self._backend, self._wants_xla = backend, wants_xla
@@ -130,6 +131,14 @@ class PlannedFunction:
                     "size with ensure_shape or maximum_iterations.",
                 )
         return result
+
+
+def keep_wrapped(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """tf.function replaces any argument that has `__wrapped__` with what it wraps."""
+    with suppress(ValueError):  # some built-ins have none
+        vars(wrapper)["__signature__"] = inspect.signature(wrapper)
+    vars(wrapper)["original"] = vars(wrapper).pop("__wrapped__")
+    return wrapper
 
 
 def _names_used_by(fn: Callable[..., Any]) -> list[Any]:
