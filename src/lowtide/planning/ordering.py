@@ -2,12 +2,15 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable
+from itertools import accumulate
 
 from lowtide.graph import Graph
 from lowtide.graph.dependencies import depth_first, predecessors, successors
 from lowtide.graph.updates import activation_users, closing_operations
 from lowtide.planning.schedule import with_frees
 from lowtide.planning.simulator import Simulation, simulate
+
+_GRADIENT_SURCHARGE = 2  # unlike an activation, a gradient is dear to drop and make again
 
 
 def dataflow_order(graph: Graph) -> list[int]:
@@ -73,7 +76,23 @@ def _frugal_order(graph: Graph, before: list[list[int]], closing: set[int]) -> l
 def _burden(graph: Graph, order: list[int]) -> int:
     profile = simulate(graph, with_frees(graph, order)).profile
     paced = (graph.is_paced(graph.ops[index]) for index in order)
-    return sum((held - graph.resident) ** 2 for held, p in zip(profile, paced, strict=True) if p)
+    return sum(
+        (held - graph.resident + _GRADIENT_SURCHARGE * gradients) ** 2
+        for held, gradients, counts in zip(
+            profile, _gradients_held(graph, order), paced, strict=True
+        )
+        if counts
+    )
+
+
+def _gradients_held(graph: Graph, order: list[int]) -> Iterable[int]:
+    last = {graph.root[v]: at for at, index in enumerate(order) for v in graph.ops[index].inputs}
+    change = [0] * len(order)
+    for at, index in enumerate(order):
+        for value in graph.ops[index].outputs if graph.ops[index].backward else ():
+            change[at] += graph.footprint[value]
+            change[last.get(value, at)] -= graph.footprint[value]
+    return accumulate(change)
 
 
 def _with_readers_before_writers(graph: Graph) -> list[list[int]]:
