@@ -38,7 +38,7 @@ def run(builder, budget=None, **options):
 
 def budgets(pool):
     cases = [("DenseNet121", share) for share in ("75%", "50%", "35%")]
-    cases += [(name, "35%") for name in APPLICATIONS]
+    cases += [(name, "45%") for name in APPLICATIONS]
     results = pool.map(lambda case: run(partial(build, "application", case[0]), case[1]), cases)
     for (name, share), result in zip(cases, results, strict=True):
         print(

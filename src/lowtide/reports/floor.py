@@ -4,8 +4,12 @@ import math
 
 from lowtide.budget import format_bytes
 from lowtide.errors import BudgetError
-from lowtide.planning.ladder import SLOWEST
+from lowtide.graph import Graph, Op
+from lowtide.planning.ladder import SLOWEST, Plan
 from lowtide.planning.planner import Planner
+from lowtide.planning.schedule import runs
+
+_NEAR_PEAK = 0.95
 
 
 def budget_error(
@@ -21,10 +25,8 @@ def budget_error(
     parts = [f"{format_bytes(resident)} of weights, optimizer state and inputs"] if resident else []
     remedies = ["a smaller batch or input", "mixed precision"]
     if plan.simulation.peak_step >= 0:
-        op = graph.ops[plan.schedule[plan.simulation.peak_step].target]
-        roots = {graph.root[value] for value in (*op.inputs, *op.outputs)}.difference(graph.inputs)
-        needs = op.scratch + sum(graph.footprint[root] for root in roots)
-        needs = min(needs, plan.simulation.peak - graph.resident)
+        op = _bottleneck(graph, plan)
+        needs = min(_needs(graph, op), plan.simulation.peak - graph.resident)
         kept = plan.simulation.peak - graph.resident - needs
         parts.append(f"{format_bytes(needs)} for the operation {op.name}")
         if kept:
@@ -55,6 +57,20 @@ def budget_error(
         + f"To lower it, try {', '.join(remedies[:-1])} or {remedies[-1]}."
     )
     return BudgetError(message, budget, minimum)
+
+
+def _bottleneck(graph: Graph, plan: Plan) -> Op:
+    """A plan fills any room below its peak, so of the fullest moments the neediest is the cause."""
+    profile = plan.simulation.profile
+    level = graph.resident + (max(profile) - graph.resident) * _NEAR_PEAK
+    steps = zip(runs(plan.schedule), profile, strict=True)
+    fullest = (graph.ops[index] for index, held in steps if held >= level)
+    return max(fullest, key=lambda op: _needs(graph, op))
+
+
+def _needs(graph: Graph, op: Op) -> int:
+    roots = {graph.root[value] for value in (*op.inputs, *op.outputs)}
+    return op.scratch + sum(graph.footprint[root] for root in roots if graph.producer[root] >= 0)
 
 
 def _rounded_up(count: int) -> str:
