@@ -13,7 +13,7 @@ import publish
 from harness import Contender, race
 
 RESULTS = Path(__file__).with_name("curves.json")
-ROUNDS = 11
+ROUNDS = 7
 
 # Budgets, and how many blocks the hand-tuned model recomputes as one.
 SWEEPS = {
@@ -22,10 +22,10 @@ SWEEPS = {
     "resnet50": (["75%", "50%", "35%"], [1]),
     "unet": (["75%", "50%", "35%"], [1]),
     "transformer": (["75%", "50%", "35%", "31%"], [1]),
-    "chain": (["28%", "24%", "21%"], [14]),
+    "chain": (["24%", "21%"], [14]),
 }
 # Budgets with swap="disk": without recomputing, and with.
-SWAPPING = {"resnet50": (["60%", "40%"], ["50%", "35%"]), "chain": (["24%"], ["24%", "21%"])}
+SWAPPING = {"resnet50": (["60%", "40%"], ["50%", "35%"]), "chain": (["21%"], ["21%"])}
 
 
 def build(name):

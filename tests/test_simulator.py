@@ -2,7 +2,7 @@ import pytest
 from random_graphs import UNIT, Builder
 
 from lowtide.graph import Value
-from lowtide.planning.pool import pooled_peaks
+from lowtide.planning.pool import likely_peak, safe_peak
 from lowtide.planning.schedule import Step, with_frees
 from lowtide.planning.simulator import IllegalScheduleError, simulate
 
@@ -79,6 +79,6 @@ def test_illegal_schedules(steps, complaint):
 def test_a_pool_may_charge_for_a_whole_chunk():
     builder = Builder()
     graph = builder.graph([builder.op([], [49 * MIB])])
-    peaks = pooled_peaks(simulate(graph, with_frees(graph, [0])))
-    assert peaks[0] == 64 * MIB  # a fresh pool's first region that is large enough
-    assert all(49 * MIB <= peak < 98 * MIB for peak in peaks)
+    simulation = simulate(graph, with_frees(graph, [0]))
+    assert 49 * MIB <= likely_peak(simulation) < 98 * MIB
+    assert safe_peak(simulation) >= 64 * MIB  # a fresh pool's first region that is large enough

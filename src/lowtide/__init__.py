@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lowtide.models.checkpoint import checkpoint
     from lowtide.models.cuts import cut
     from lowtide.models.limit import limit, unlimit
+    from lowtide.models.loops import microbatch, scan
     from lowtide.reports.report import Report
     from lowtide.transforms.function import function
     from lowtide.transforms.measure import measure
@@ -39,6 +40,8 @@ __all__ = [
     "function",
     "limit",
     "measure",
+    "microbatch",
+    "scan",
     "unlimit",
     "verify",
 ]
@@ -51,6 +54,8 @@ _HOMES = {
     "function": "transforms.function",
     "limit": "models.limit",
     "measure": "transforms.measure",
+    "microbatch": "models.loops",
+    "scan": "models.loops",
     "unlimit": "models.limit",
     "verify": "inspection",
 }
@@ -59,6 +64,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
+    if name == "tuner":
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -13,7 +13,7 @@ from lowtide.models.training import is_model
 from lowtide.notices import Warner
 from lowtide.reports.report import Report
 from lowtide.transforms.comparison import Verification, compare
-from lowtide.transforms.decision import Decision, decide
+from lowtide.transforms.decision import Decision
 from lowtide.transforms.function import PlannedFunction, function
 
 _OWN: Any = object()
@@ -38,7 +38,7 @@ def verify(
     needs no plan, the smallest plan is checked instead. All variables are restored.
     """
     with _decided(target, example, keywords, budget, repeatable=True) as (backend, decision, call):
-        if decision.plan is None:
+        if decision.is_plain:
             decision = replace(decision, plan=decision.planner.smallest(), limit=None)
         return compare(backend, decision, call)
 
@@ -52,8 +52,7 @@ def _decided(
         backend = planned.backend(args, kwargs)
         call = backend.bind(args, kwargs)
         options = replace(planned.options, budget=override or planned.options.budget)
-        trace = planned.trace(backend, call, repeatable)
-        yield backend, decide(backend, trace, options, Warner()), call
+        yield backend, planned.decide(backend, call, options, Warner(), 0, repeatable), call
 
 
 @contextmanager

@@ -24,6 +24,21 @@ def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
     return unflatten(outline, map(fn, leaves))
 
 
+def paths(value: Any) -> list[str]:
+    """For each leaf, how Python would reach it, such as "['h'][0]"."""
+    return list(_paths(flatten(value)[1]))
+
+
+def _paths(outline: Any) -> Iterator[str]:
+    if outline is None:
+        yield ""
+        return
+    kind, keys, outlines = outline
+    for key, child in zip(keys or range(len(outlines)), outlines, strict=True):
+        step = f".{key}" if dataclasses.is_dataclass(kind) else f"[{key!r}]"
+        yield from (step + path for path in _paths(child))
+
+
 def _outline(value: Any, leaves: list[Any]) -> Outline:
     kind: type = type(value)
     keys: tuple[Any, ...] = ()

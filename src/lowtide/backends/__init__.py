@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, cast
 
-from lowtide.backends.protocol import Backend, Tapes
+from lowtide.backends.protocol import Backend, Loops, Tapes
 from lowtide.errors import UnsupportedError
 
 _OWNERS = {"tensorflow": "tensorflow", "jax": "jax", "jaxlib": "jax"}
@@ -31,6 +31,13 @@ def tapes() -> Tapes:
     """TensorFlow's tapes. JAX has none."""
     load("tensorflow")
     return cast(Tapes, importlib.import_module(f"{__name__}.tensorflow.tapes"))
+
+
+@cache
+def loops() -> Loops:
+    """TensorFlow's loops."""
+    load("tensorflow")
+    return cast(Loops, importlib.import_module(f"{__name__}.tensorflow.loops"))
 
 
 def choose(*clues: Any) -> Backend:

@@ -9,6 +9,7 @@ import numpy as np
 
 from lowtide.graph import Graph
 from lowtide.graph.costs import Link
+from lowtide.planning.loops import Footprint, LoopPlan
 from lowtide.planning.schedule import Schedule
 
 Tensor = Any
@@ -221,3 +222,53 @@ class Tapes(Protocol):
         """Raises TraceError for any failure."""
 
     def chain(self) -> Chain: ...
+
+
+@dataclass(frozen=True)
+class Loop:
+    step: Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[list[Tensor], list[Tensor]]]
+    """From the carry and an item of `xs` to the next carry and an item of the results."""
+    init: Sequence[Tensor]
+    xs: Sequence[Tensor]
+    length: int | Tensor | None = None
+    rows: int | None = None
+    """If set, items are slices of this many rows, and results are concatenated, not stacked."""
+    truncate: int | None = None
+    swap: str | None = None
+    expects_gradient: bool = False
+    """Even if no tape is recording."""
+
+
+@dataclass(frozen=True)
+class Scanned:
+    carry: Sequence[Tensor]
+    ys: Sequence[Tensor]
+    changed: Sequence[str] = ()
+    """The names of the variables that the step updates, where they are known."""
+
+
+Chooser = Callable[[int, Footprint], LoopPlan]
+"""The plan for a loop of that length."""
+
+
+class Loops(Protocol):
+    """A framework that can run a loop by a plan."""
+
+    def as_tensor(self, leaf: Any, path: str) -> Tensor:
+        """Raises an error that names `path` if a loop cannot carry the leaf."""
+
+    def is_batch(self, leaf: Any) -> bool:
+        """Whether it is data with a first axis."""
+
+    def converted(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn` as the framework would prepare it for tracing."""
+
+    def scan(self, loop: Loop, choose: Chooser) -> Scanned: ...
+
+    def plain_scan(self, loop: Loop) -> Scanned:
+        """Outside a graph, this runs the step's Python for each item."""
+
+    def results_only(
+        self, fn: Callable[..., list[Tensor]], tensors: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """In a graph: what `fn` returns, without its effects or anything else that it computes."""

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -39,6 +40,22 @@ def calls_wrapped(layers: Iterable[Any], around: Around) -> Iterator[None]:
             stack.callback(set_own_call, layer, vars(layer).get("call"))
             set_own_call(layer, wrapped_call(layer, around))
         yield
+
+
+@contextmanager
+def replaced(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """On this thread, a function of a module or of one object calls `around(function, ...)`."""
+    original, own, thread = getattr(owner, name), vars(owner).get(name), threading.get_ident()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_ours = threading.get_ident() == thread
+        return around(original, *args, **kwargs) if is_ours else original(*args, **kwargs)
+
+    vars(owner)[name] = disguised(call, original)
+    try:
+        yield
+    finally:
+        vars(owner).pop(name) if own is None else vars(owner).update({name: own})
 
 
 def set_own_call(layer: Any, call: Callable[..., Any] | None) -> None:

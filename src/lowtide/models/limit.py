@@ -9,27 +9,32 @@ from lowtide.backends.tracing import users_line
 from lowtide.budget import Budget, BudgetLike
 from lowtide.errors import TraceError, UnsupportedError
 from lowtide.models import training
+from lowtide.models.accumulation import AccumulatingStep, slices_itself
 from lowtide.models.cuts import check_names, marked
 from lowtide.models.hooks import set_own_call, wrapped_call
+from lowtide.models.loops import in_slices_of
 from lowtide.models.planned_call import PlannedCall
 from lowtide.models.scene import sublayers
 from lowtide.notices import Warner
 from lowtide.planning.stages import Recompute
 from lowtide.transforms.function import PlannedFunction
-from lowtide.transforms.options import Options, SwapLike, check_options
+from lowtide.transforms.options import Options, SwapLike, check_count, check_options
 from lowtide.transforms.tracing import is_planning
 
 Model = TypeVar("Model")
 
 _HOOK = "make_train_function"
-_KERAS = ("keras.", "tf_keras.")
 
 
 class _Limit:
     """Stands in for `make_train_function` on one model; its class is never touched."""
 
-    def __init__(self, model: Any, options: Options, cut_names: Sequence[str]) -> None:
+    def __init__(
+        self, model: Any, options: Options, cut_names: Sequence[str] = (), microbatch: Any = None
+    ) -> None:
         self.model, self.options, self.cut_names = model, options, cut_names
+        self._accumulates = microbatch is not None
+        self._size: int | None = None if microbatch == "auto" else microbatch
         self.earlier_call = vars(model).get("call")
         self._taped = PlannedCall(options, whole=True, cut_names=cut_names)
         self._warn = Warner()
@@ -40,15 +45,28 @@ class _Limit:
             training.check_supported(model)
             if model.jit_compile:
                 self._warn("xla", "XLA would undo the plan, so training runs without jit_compile.")
-            step = _planned(model, self.options, self.cut_names)
+            step = self.planned_step()
             chosen = self._eager_if_need_be(step) if model.run_eagerly else step
             model.train_function = training.train_function(model, chosen)
         return model.train_function
 
+    def planned_step(self) -> PlannedFunction:
+        model, options, cut_names = self.model, self.options, self.cut_names
+
+        def around() -> Any:
+            return marked(sublayers(model, recursive=True), cut_names)
+
+        if self._accumulates:
+            return AccumulatingStep(model, options, self._size, around)
+        step = training.single_step(model, around)
+        return PlannedFunction(step, options, backends.load("tensorflow"))
+
     def around_call(self, model: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if is_planning() or backends.tapes().will_differentiate():
-            return self._taped(call, model, args, kwargs)
-        return call(*args, **kwargs)
+        if not (is_planning() or backends.tapes().will_differentiate()):
+            return call(*args, **kwargs)
+        if self._size and not slices_itself.get():
+            call = in_slices_of(call, self._size, self._warn)
+        return self._taped(call, model, args, kwargs)
 
     def _eager_if_need_be(self, planned: PlannedFunction) -> Callable[[Any], Any]:
         """`run_eagerly` may be there for debugging, or because the step cannot be traced."""
@@ -84,13 +102,15 @@ def limit(
     """Make `fit`, `train_on_batch` and calls under a tape keep within `budget`.
 
     The results stay the same. `swap` lets activations wait off the device: "host", "disk" or a
-    folder. `cuts` names layers whose outputs are cut points (see `cut`).
+    folder. `cuts` names layers whose outputs are cut points (see `cut`). `microbatch` adds up the
+    gradients of slices of that many rows, or with "auto" as the planner sees fit.
     Call it before or after `compile`; a second call replaces the first. Returns the same model.
     A budget that cannot be met raises BudgetError at the first step, before any weight changes.
     """
-    options = check_options(budget, recompute, swap, microbatch=microbatch)
+    options = check_options(budget, recompute, swap)
+    microbatch = check_microbatch(microbatch)
     training.check_supported(model)
-    if not getattr(type(model), _HOOK).__module__.startswith(_KERAS):
+    if not training.is_stock(model, _HOOK):
         raise UnsupportedError(
             f"{type(model).__name__} overrides {_HOOK}, which lowtide.limit would bypass. Move "
             "that logic into train_step, or wrap your own step in lowtide.function."
@@ -98,7 +118,7 @@ def limit(
     cut_names = check_names(model, cuts)
     if cut_names and recompute is False and swap is None:
         raise ValueError("cuts= asks for blocks to be recomputed, which recompute=False forbids.")
-    hook = _Limit(unlimit(model), options, cut_names)
+    hook = _Limit(unlimit(model), options, cut_names, microbatch)
     vars(model).update({_HOOK: hook, "train_function": None})
     set_own_call(model, wrapped_call(model, hook.around_call))
     return model
@@ -133,14 +153,15 @@ def example_step(
             "Build it first, for example by calling it once: model(x[:1])."
         )
     data = training.example_batch(model, x, y, sample_weight)
-    if y is None and model.loss and type(model).train_step.__module__.startswith(_KERAS):
+    if y is None and model.loss and training.is_stock(model, "train_step"):
         raise TypeError("The model's loss needs targets. Give them too: x, y[, sample_weight].")
     hook = vars(model).get(_HOOK)
-    hook = hook if isinstance(hook, _Limit) else _Limit(model, Options(Budget("auto")), ())
+    hook = hook if isinstance(hook, _Limit) else _Limit(model, Options(Budget("auto")))
     with training.spare_optimizer(model), training.seeds_restored(model):
-        yield _planned(model, hook.options, hook.cut_names), data
+        yield hook.planned_step(), data
 
 
-def _planned(model: Any, options: Options, cut_names: Sequence[str]) -> PlannedFunction:
-    step = training.single_step(model, lambda: marked(sublayers(model, recursive=True), cut_names))
-    return PlannedFunction(step, options, backends.load("tensorflow"))
+def check_microbatch(microbatch: Any) -> int | str | None:
+    if isinstance(microbatch, str) and microbatch != "auto":
+        raise ValueError(f'microbatch must be a number of rows or "auto", not {microbatch!r}.')
+    return microbatch if microbatch in (None, "auto") else check_count("microbatch", microbatch)

@@ -160,6 +160,50 @@ def replace_losses(slot: Slot, losses: list[Any]) -> None:
     getattr(*slot)[:] = losses
 
 
+class AddedLosses:
+    """Carries what `add_loss` collects inside a loop's step out of the loop."""
+
+    def __init__(self) -> None:
+        self._owners: list[Any] = []
+        self._cleared: dict[int, Any] = {}
+
+    @contextmanager
+    def taken(self) -> Iterator[list[Any]]:
+        """Around a step. The list gets its losses, and the layers get back what they had."""
+        before: dict[int, tuple[Any, list[Any]]] = {}
+        added: list[Any] = []
+
+        def note(layer: Any) -> None:
+            before.setdefault(id(vars(layer)), (layer, list(getattr(*losses_slot(layer)))))
+
+        def note_clearing(layer: Any) -> None:
+            for each in (layer, *sublayers(layer, recursive=True)):
+                note(each)
+                self._cleared[id(vars(each))] = each
+
+        with ExitStack() as stack:
+            for keras in filter(None, map(sys.modules.get, ("keras", "tf_keras"))):
+                stack.enter_context(_noticing(keras.layers.Layer, "add_loss", note))
+                stack.enter_context(_noticing(keras.layers.Layer, "_clear_losses", note_clearing))
+            try:
+                yield added
+            finally:
+                self._owners = []
+                for layer, old in before.values():
+                    known = set(map(id, old))
+                    new = [x for x in getattr(*losses_slot(layer)) if id(x) not in known]
+                    added += new
+                    self._owners += [layer] * len(new)
+                    replace_losses(losses_slot(layer), old)
+
+    def restore(self, collected: Sequence[Any], reduce: Callable[[Any, bool], Any]) -> None:
+        """`reduce` makes one loss of all steps', given whether each step cleared the last's."""
+        for layer in self._cleared.values():
+            replace_losses(losses_slot(layer), [])
+        for layer, losses in zip(self._owners, collected, strict=True):
+            getattr(*losses_slot(layer)).append(reduce(losses, id(vars(layer)) in self._cleared))
+
+
 _patching = threading.RLock()
 
 

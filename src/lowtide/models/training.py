@@ -45,6 +45,26 @@ def is_legacy(model: Any) -> bool:
     return hasattr(model, "_train_counter")
 
 
+def is_stock(model: Any, method: str) -> bool:
+    """Whether the model's class has this method from Keras itself."""
+    return bool(getattr(type(model), method).__module__.startswith(("keras.", "tf_keras.")))
+
+
+def rows_in(data: Any) -> int:
+    """Of a batch whose parts must be sliced alike."""
+    import tensorflow as tf
+
+    leaves = [leaf for leaf in tf.nest.flatten(data) if leaf is not None]
+    sizes = {leaf.shape[0] if leaf.shape.rank else None for leaf in leaves}
+    if len(sizes) != 1 or None in sizes or any(isinstance(x, tf.SparseTensor) for x in leaves):
+        held = ", ".join(f"a {type(leaf).__name__} of shape {leaf.shape}" for leaf in leaves)
+        raise UnsupportedError(
+            "microbatch= slices dense and ragged tensors along a first axis that they share, but "
+            f"this batch holds {held}. Leave it out; the budget is then met by recomputing."
+        )
+    return int(sizes.pop() or 0)
+
+
 def check_supported(model: Any) -> None:
     keras = library(model)
     if keras is None:

@@ -23,36 +23,37 @@ Allocations = list[tuple[int, int]]
 
 
 def likely_peak(simulation: Simulation) -> int:
-    return int(statistics.median(pooled_peaks(simulation)))
+    return int(statistics.median(map(sum, _on_pools(simulation))))
 
 
 def safe_peak(simulation: Simulation) -> int:
-    """A peak that few histories exceed."""
-    peaks = pooled_peaks(simulation)
-    bound = max(*peaks, statistics.mean(peaks) + _DEVIATIONS * statistics.stdev(peaks))
-    return int(bound + (bound - sum(size for _, size in simulation.resident)) * _MARGIN)
+    """A peak that few histories exceed. What is resident and the step can be unlucky at once."""
+    resident, added = zip(*_on_pools(simulation), strict=True)
+    bound = max(*added, statistics.mean(added) + _DEVIATIONS * statistics.stdev(added))
+    return int(max(resident) + bound * (1 + _MARGIN))
 
 
-def pooled_peaks(simulation: Simulation) -> list[int]:
-    """The peak that each history would report."""
+def _on_pools(simulation: Simulation) -> list[tuple[int, int]]:
+    """What each history would report before the step, and how much more at its peak."""
     resident, step = (
         [event for event in events if abs(event[1]) >= _SMALLEST_POOLED]
         for events in (simulation.resident, simulation.allocations)
     )
     unpooled = simulation.peak - _exact_peak(resident + step)
+    small = sum(size for _, size in simulation.resident if size < _SMALLEST_POOLED)
     largest = max((size for _, size in step), default=_SMALLEST_POOLED)
     peaks = []
     for history in range(_HISTORIES):
         dice = random.Random(history)
         # From a fresh pool to one that has already held four times this peak.
         pool = _Pool(grown_to=int(4 * simulation.peak * (history / _HISTORIES) ** 2))
-        for _, size in resident:
+        for _, size in dice.sample(resident, len(resident)):
             pool.take_among_temporaries(size, dice.randint(0, 2))
         held = pool.used
         for _ in range(dice.randint(0, 3) if history else 0):
             pool.take(dice.randint(_SMALLEST_POOLED, largest))  # someone else's
         others = pool.used - held
-        peaks.append(pool.replay(step) - others + unpooled)
+        peaks.append((held + small, pool.replay(step) - others + unpooled - held - small))
     return peaks
 
 

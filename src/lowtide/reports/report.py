@@ -35,6 +35,8 @@ class Report:
     swapped_in: int = 0
     waiting: float = 0.0
     """Seconds of a step in which computation stands still for a transfer."""
+    microbatch: int | None = None
+    """The rows in a slice, if there are any. Repeats and transfers are then a slice's."""
 
     def __str__(self) -> str:
         moved = f"{format_bytes(self.swapped_out)} out, {format_bytes(self.swapped_in)} in"
@@ -50,6 +52,7 @@ class Report:
                 f"{self.recomputed:,} runs, in a step of {self.operations:,} operations",
             ),
             *[("swapped", f"{moved}, {self.waiting:.2f} s of waiting")] * bool(self.swapped_out),
+            *[("micro-batches", f"of {self.microbatch} rows")] * bool(self.microbatch),
             *(("guessed", guess) for guess in self.guesses),
         ]
         lines = [f"  {label:<17}{text}" for label, text in rows]

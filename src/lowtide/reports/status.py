@@ -9,16 +9,15 @@ from lowtide.planning.planner import Planner
 _GUESSES_NAMED = 3
 
 
-def headline(graph: Graph, plain_peak: int, plan: Plan, limit: int | None, outside: int = 0) -> str:
-    """`outside` bytes of each figure are no part of the budget."""
-    before, after = format_bytes(plain_peak - outside), format_bytes(plan.peak - outside)
-    budget = "" if limit is None else f" (budget {format_bytes(limit - outside)})"
-    written = plan.simulation.written
-    swapped = f", swapping {format_bytes(written)}" if written else ""
-    return (
-        f"estimated peak {before} -> {after}{budget}{swapped}, "
-        f"about {plan.extra_time(graph):.0%} more time a step"
-    )
+def headline(plain_peak: int, peak: int, limit: int | None, means: list[str], extra: float) -> str:
+    budget = "" if limit is None else f" (budget {format_bytes(limit)})"
+    peaks = f"estimated peak {format_bytes(plain_peak)} -> {format_bytes(peak)}{budget}"
+    return ", ".join([peaks, *means, f"about {extra:.0%} more time a step"])
+
+
+def means_of(plan: Plan | None) -> list[str]:
+    written = plan.simulation.written if plan else 0
+    return [f"swapping {format_bytes(written)}"] if written else []
 
 
 def warn_of_guesses(warn: Warner, graph: Graph) -> None:

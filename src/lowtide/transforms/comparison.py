@@ -92,7 +92,8 @@ def compare(backend: Backend, decision: Decision, call: Call) -> Verification:
         raise MismatchError(
             f"{len(wrong)} of {len(plain)} results differ between the plain and the planned step "
             "by more than rounding explains:\n" + "\n".join(lines) + "\nIf the step has state "
-            "outside its variables (an iterator, a Python callback), that is the likely cause."
+            "outside its variables (an iterator, a Python callback), that is the likely cause. "
+            "Micro-batches draw other dropout masks, and change what BatchNormalization sees."
         )
     return Verification(
         len(plain),

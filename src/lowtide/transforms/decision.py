@@ -2,18 +2,22 @@
 
 import heapq
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from lowtide.backends.protocol import HOST, Backend, Program, Trace
-from lowtide.budget import format_bytes
+from lowtide.budget import Budget, format_bytes
 from lowtide.graph import Graph
 from lowtide.notices import Warner, progress
 from lowtide.planning.ladder import Plan
+from lowtide.planning.loops import MOST_REPEATS
 from lowtide.planning.planner import Planner
 from lowtide.reports.floor import budget_error
 from lowtide.reports.report import Report
+from lowtide.reports.status import means_of
 from lowtide.storage.folders import check_room
-from lowtide.transforms.options import Options
+from lowtide.transforms.options import HOST_SAVES_NOTHING, Options
+from lowtide.transforms.pressure import levels, traced_with
 
 # The framework picks the plain step's order anew each time, and runs several kernels at once.
 _PLAIN_MARGIN = 0.25
@@ -25,18 +29,46 @@ class Decision:
     trace: Trace
     planner: Planner
     plain_peak: int
+    plain_cost: float
     limit: int | None
     plan: Plan | None
-    """None if the plain step runs."""
+    """None if the trace runs as the framework orders it."""
     swap: str | None
+    tightest: Callable[[], Trace] | None
+    """The step with its loops holding least, if it has loops that the budget reaches."""
+
+    @property
+    def is_plain(self) -> bool:
+        return self.plan is None
+
+    @property
+    def repeats_or_swaps(self) -> bool:
+        return bool(self.plan and self.plan.saves) or self.trace.graph.plain.cost > self.plain_cost
 
     @property
     def peak(self) -> int:
         return self.plan.peak if self.plan else self.plain_peak
 
     @property
+    def cost(self) -> float:
+        return self.plan.simulation.cost if self.plan else self.trace.graph.plain.cost
+
+    @property
+    def extra_time(self) -> float:
+        return max(0.0, self.cost / self.plain_cost - 1) if self.plain_cost else 0.0
+
+    @property
     def recomputed(self) -> int:
         return self.plan.repeats if self.plan else 0
+
+    def means(self) -> list[str]:
+        return means_of(self.plan)
+
+    def minimum(self) -> int:
+        if self.tightest is None:
+            return _minimum(self.trace, self.planner)
+        planner = Planner(self.tightest().graph, self.planner.recompute, self.planner.link)
+        return smallest_plan(planner).peak
 
     def program(self, stream: int) -> Program:
         if self.plan is None:
@@ -51,9 +83,9 @@ class Decision:
             plain_peak=self.plain_peak,
             peak=self.peak,
             resident=graph.resident,
-            minimum=_minimum(self.trace, self.planner),
-            extra_time=self.plan.extra_time(graph) if self.plan else 0.0,
-            planned=self.plan is not None,
+            minimum=self.minimum(),
+            extra_time=self.extra_time,
+            planned=not self.is_plain,
             operations=len(graph.ops),
             recomputed=self.recomputed,
             guesses=graph.guesses,
@@ -65,11 +97,7 @@ class Decision:
 
 def planner_for(backend: Backend, graph: Graph, options: Options, warn: Warner) -> Planner:
     if options.swap == HOST and backend.is_on_host():
-        warn(
-            "host",
-            'this step already runs in host memory, so swap="host" cannot save anything. '
-            'Pass swap="disk" instead.',
-        )
+        warn("host", HOST_SAVES_NOTHING)
     link = backend.link(options.swap) if options.swap else None
     return Planner(graph, options.recompute, link, swap_all=options.budget.kind == "none")
 
@@ -80,31 +108,50 @@ def check_disk(plan: Plan, swap: str | None) -> None:
 
 
 def decide(
-    backend: Backend, trace: Trace, options: Options, warn: Warner, granted: int = 0
+    backend: Backend, retrace: Callable[[], Trace], options: Options, warn: Warner, granted: int = 0
 ) -> Decision:
     """Raises BudgetError if nothing fits.
 
     `granted` is what the same budget came to for other shapes. A shorter batch may use that
     much too: a share of its own, smaller peak might not even hold the weights.
     """
-    planner = planner_for(backend, trace.graph, options, warn)
-    plain_peak = trace.plain_peak() or planner.plain_peak
-    budget, sure = options.budget, _surely_enough(trace, planner)
-    if budget.kind == "none":
-        plan = plan_within(planner, sys.maxsize) if planner.has_requests else None
-        return Decision(trace, planner, plain_peak, None, plan, options.swap)
+    trace, has_loops = traced_with(0, retrace)
+    planner, budget = planner_for(backend, trace.graph, options, warn), options.budget
+    plain_peak, plain_cost = trace.plain_peak() or planner.plain_peak, trace.graph.plain.cost
+    tightest = (lambda: traced_with(MOST_REPEATS, retrace)[0]) if has_loops else None
+    limit = bytes_allowed(backend, budget, trace.graph, plain_peak, granted)
+    for repeats in (0, *levels(budget.kind)) if has_loops else (0,):
+        if repeats:
+            trace, _ = traced_with(repeats, retrace)
+            planner = planner_for(backend, trace.graph, options, warn)
+        elif has_loops and budget.kind == "min":
+            continue
+        if budget.kind == "min":
+            limit = max(
+                granted, smallest_plan(planner).peak if repeats else _minimum(trace, planner)
+            )
+        fits = (
+            limit is None or limit >= _surely_enough(trace, planner) or budget == Budget("share", 1)
+        )
+        is_plain = fits and not (repeats or planner.has_requests)
+        plan = None if is_plain else plan_within(planner, limit or sys.maxsize)
+        if is_plain or plan:
+            return Decision(
+                trace, planner, plain_peak, plain_cost, limit, plan, options.swap, tightest
+            )
+    minimum = smallest_plan(planner).peak if has_loops else _minimum(trace, planner)
+    raise budget_error(planner, limit or 0, minimum)
+
+
+def bytes_allowed(
+    backend: Backend, budget: Budget, graph: Graph, plain_peak: int, granted: int
+) -> int | None:
+    """None for no limit, and for "min", which takes a plan to tell."""
+    if budget.kind in ("none", "min"):
+        return None
     if budget.kind == "auto":
-        limit = backend.available(trace.graph.resident)
-    elif budget.kind == "min":
-        limit = _minimum(trace, planner)
-    else:
-        limit = int(budget.amount * (plain_peak if budget.kind == "share" else 1))
-    limit, plan = max(limit, granted), None
-    if planner.has_requests or (limit < sure and (budget.kind, budget.amount) != ("share", 1)):
-        plan = plan_within(planner, limit)
-        if plan is None:
-            raise budget_error(planner, limit, _minimum(trace, planner))
-    return Decision(trace, planner, plain_peak, limit, plan, options.swap)
+        return max(1, granted, backend.available(graph.resident))
+    return max(1, granted, int(budget.amount * (plain_peak if budget.kind == "share" else 1)))
 
 
 def plan_within(planner: Planner, limit: int) -> Plan | None:

@@ -63,6 +63,19 @@ class PlannedFunction:
         with planning():
             return backend.trace(self.fn, call, repeatable)
 
+    def decide(
+        self,
+        backend: Backend,
+        call: Call,
+        options: Options,
+        warn: Warner,
+        granted: int = 0,
+        repeatable: bool = False,
+    ) -> Decision:
+        return decide(
+            backend, lambda: self.trace(backend, call, repeatable), options, warn, granted
+        )
+
     def _shared_entry(self, backend: Backend, call: Call) -> Entry | None:
         """One plain program for all the shapes that have ample room."""
         shapes = shared_shapes(self.plans.related(call), call)
@@ -78,7 +91,7 @@ class PlannedFunction:
     def _add_plan(self, backend: Backend, call: Call) -> Entry:
         related = self.plans.related(call).values()
         granted = max((entry.limit for entry in related), default=0)
-        decision = decide(backend, self.trace(backend, call), self.options, self._warn, granted)
+        decision = self.decide(backend, call, self.options, self._warn, granted)
         graph = decision.trace.graph
         self._announce(backend, decision, max((entry.plain_peak for entry in related), default=0))
         entry = Entry(
@@ -86,6 +99,7 @@ class PlannedFunction:
             limit=decision.limit or sys.maxsize,
             resident=graph.resident,
             plain_peak=decision.plain_peak,
+            is_plain=decision.is_plain,
             guessed=bool(graph.guesses) and decision.limit is not None,
         )
         self.plans.add(call, entry)
@@ -106,8 +120,9 @@ class PlannedFunction:
         warn_of_idle_requests(self._warn, decision.planner, decision.plan)
         if decision.plain_peak <= largest_so_far:
             return
-        if decision.plan and (decision.plan.saves or decision.peak < decision.plain_peak):
-            say(headline(decision.trace.graph, decision.plain_peak, decision.plan, decision.limit))
+        if decision.repeats_or_swaps or decision.peak < decision.plain_peak:
+            figures = decision.plain_peak, decision.peak, decision.limit
+            say(headline(*figures, decision.means(), decision.extra_time))
         elif self.options.budget.kind == "min":
             self._warn(
                 "nothing",

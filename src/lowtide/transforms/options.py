@@ -1,16 +1,21 @@
 """The options that the transforms share, checked where the user gives them."""
 
+import numbers
 import os
 from dataclasses import dataclass
 from typing import Any
 
 from lowtide.backends.protocol import HOST
 from lowtide.budget import Budget, BudgetLike, parse_budget
-from lowtide.errors import UnsupportedError
 from lowtide.planning.stages import Recompute
 from lowtide.storage.folders import checked_folder, temporary_folder
 
 SwapLike = str | os.PathLike[str] | None
+
+HOST_SAVES_NOTHING = (
+    'this step already runs in host memory, so swap="host" cannot save anything. '
+    'Pass swap="disk" instead.'
+)
 
 
 @dataclass(frozen=True)
@@ -29,20 +34,19 @@ def check_swap(swap: SwapLike) -> str | None:
     return checked_folder(temporary_folder() if swap == "disk" else os.fspath(swap))
 
 
-def check_options(
-    budget: BudgetLike, recompute: Recompute, swap: SwapLike, **unavailable: Any
-) -> Options:
-    """`unavailable` holds reserved arguments, which must be None."""
+def check_options(budget: BudgetLike, recompute: Recompute, swap: SwapLike) -> Options:
     parsed = parse_budget(budget)
     if not isinstance(recompute, bool) and recompute != "cheap":
         raise ValueError(f'recompute must be True, False or "cheap", not {recompute!r}.')
-    for name, value in unavailable.items():
-        if value is not None:
-            raise UnsupportedError(
-                f"{name}={value!r} is not available in this version of lowtide. "
-                "Leave it out; the budget is then met by recomputing."
-            )
     return Options(parsed, recompute, check_swap(swap))
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return int(value)
 
 
 def decorator_arguments(

@@ -25,6 +25,7 @@ class Entry:
     limit: int = 0
     resident: int = 0
     plain_peak: int = 0
+    is_plain: bool = True
     guessed: bool = False
     """Whether its peak rests on sizes that are known only at run time."""
 
@@ -83,7 +84,7 @@ def shared_shapes(
 
 def _has_ample_room(entry: Entry, growth: float) -> bool:
     added = (entry.plain_peak - entry.resident) * growth**2  # as attention grows with a length
-    return entry.resident + added * _AMPLE < entry.limit
+    return entry.is_plain and entry.resident + added * _AMPLE < entry.limit
 
 
 def _growth(old: Any, new: Any) -> float:

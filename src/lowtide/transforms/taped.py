@@ -13,11 +13,12 @@ from lowtide.notices import Warner, say
 from lowtide.planning.ladder import Plan
 from lowtide.planning.planner import Planner
 from lowtide.reports.floor import budget_error
-from lowtide.reports.status import headline, warn_of_guesses, warn_of_idle_requests
+from lowtide.reports.status import headline, means_of, warn_of_guesses, warn_of_idle_requests
 from lowtide.transforms.decision import check_disk, plan_within, planner_for, smallest_plan
 from lowtide.transforms.ledger import Holding, Ledger
 from lowtide.transforms.options import Options
 from lowtide.transforms.plans import Plans
+from lowtide.transforms.pressure import levels, traced_with
 
 _MANY_TRACES = 8
 _HEADROOM = 0.85  # a replacement plan leaves room, or each further call would need another
@@ -100,10 +101,8 @@ class TapedCalls:
     def _traced(self, fn: Traceable, call: Call) -> _Traced:
         traced = self.plans.get(call)
         if traced is None or not traced.halves.serves():
-            halves = self._tapes.trace_halves(fn, call)
-            traced = _Traced(
-                halves, planner_for(self._backend, halves.graph, self._options, self._warn)
-            )
+            traced = self._trace(fn, call)
+            halves = traced.halves
             if halves.reusable:
                 self.plans.add(call, traced)
             warn_of_guesses(self._warn, halves.graph)
@@ -115,6 +114,24 @@ class TapedCalls:
                     "that it depends on keeps changing. Keep numbers that change in a "
                     "non-trainable variable, and pass tensors in as arguments.",
                 )
+        return traced
+
+    def _trace(self, fn: Traceable, call: Call) -> _Traced:
+        """With any loops inside holding so little that one call fits."""
+
+        def trace() -> _Traced:
+            halves = self._tapes.trace_halves(fn, call)
+            return _Traced(
+                halves, planner_for(self._backend, halves.graph, self._options, self._warn)
+            )
+
+        traced, has_loops = traced_with(0, trace)
+        kind, plain = self._options.budget.kind, traced.planner
+        for repeats in levels(kind) if has_loops else ():
+            if kind != "min" and plan_within(traced.planner, self._limit(traced, Ledger(), 0)):
+                break
+            traced, _ = traced_with(repeats, trace)
+            traced.planner.plain_peak = plain.plain_peak
         return traced
 
     def _make_room(
@@ -173,8 +190,9 @@ class TapedCalls:
                 return known
         warn_of_idle_requests(self._warn, planner, plan)
         if plan.saves and self._warn.is_first("plan"):
-            shown = None if self._options.budget.kind == "none" else limit
-            say(headline(graph, planner.plain_peak, plan, shown, outside))
+            shown = None if self._options.budget.kind == "none" else limit - outside
+            peaks = planner.plain_peak - outside, plan.peak - outside
+            say(headline(*peaks, shown, means_of(plan), plan.extra_time(graph)))
         traced.programs.append((plan, self._emit(traced.halves, plan)))
         return traced.programs[-1]
 

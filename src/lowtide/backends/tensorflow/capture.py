@@ -1,7 +1,8 @@
 """Traces a function, and turns the trace into programs."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,7 +19,7 @@ from lowtide.backends.tensorflow.lowering import Lowered
 from lowtide.backends.tensorflow.prepare import prepare
 from lowtide.backends.tensorflow.tape import forbid_gradient
 from lowtide.backends.tracing import trace_error
-from lowtide.errors import UnsupportedError
+from lowtide.errors import LowtideError, UnsupportedError
 from lowtide.graph import Graph
 from lowtide.graph.ir import MOST_OPERATIONS
 from lowtide.planning.schedule import Schedule, without_frees
@@ -32,7 +33,10 @@ def concrete_function(flat: Callable[..., Any], call: Call) -> Any:
         tf.TensorSpec(None if tensor.shape.rank is None else shape, tensor.dtype)
         for tensor, shape in zip(call.tensors, call.shapes, strict=True)
     ]
+    return bounded_function(flat, specs)
 
+
+def bounded_function(flat: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> Any:
     def bounded(*tensors: tf.Tensor) -> Any:
         count = itertools.count()
 
@@ -40,8 +44,8 @@ def concrete_function(flat: Callable[..., Any], call: Call) -> Any:
             if next(count) == MOST_OPERATIONS:
                 raise UnsupportedError(
                     f"This step has over {MOST_OPERATIONS:,} operations, more than lowtide plans. "
-                    "A Python loop is unrolled as it is traced: write it with tf.scan or "
-                    "tf.while_loop, or run it eagerly and call a limited model in each round."
+                    "A Python loop is unrolled as it is traced: write it with lowtide.scan, which "
+                    "traces one round."
                 )
 
         with private.counting_operations(check):
@@ -56,15 +60,22 @@ def trace(fn: Callable[..., Any], call: Call, repeatable: bool = False) -> "Trac
         return converted(*args, **kwargs)
 
     converted = private.with_autograph(fn)
+    with explaining_failure():
+        return Trace(concrete_function(flat, call), repeatable)
+
+
+@contextmanager
+def explaining_failure() -> Iterator[None]:
     try:
-        concrete = concrete_function(flat, call)
+        yield
+    except LowtideError:
+        raise
     except Exception as error:
         reason = next((line for line in str(error).splitlines() if _needs_a_value(line)), None)
         if reason is None:
             raise
         reason = reason.strip().replace("\x1b[1m", "").replace("\x1b[0m", "")
         raise trace_error(error, reason) from error
-    return Trace(concrete, repeatable)
 
 
 def _needs_a_value(line: str) -> bool:

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lowtide.backends.tensorflow import nodes
+from lowtide.backends.tensorflow import nodes, private
 from lowtide.backends.tensorflow.nodes import Body, Node, Port
-from lowtide.backends.tensorflow.shapes import VARIANT
+from lowtide.backends.tensorflow.shapes import RESOURCE, VARIANT
+
+_DECLARED = "_lowtide_figures"
 
 ASSUMED_TRIPS = 32
 TRIPS_AT_ONCE = 2
@@ -46,11 +48,21 @@ class Summary:
 Runner = Callable[[str, Sequence[Any]], Outcome]
 
 
+def declare(call: tf.Operation, seconds: float, scratch: int, held: int) -> None:
+    """Give a call figures of its own. `held` bytes live as long as the handle that it returns."""
+    figures = tf.compat.v1.AttrValue(list={"f": [seconds], "i": [scratch, held]})
+    private.set_attribute(call, _DECLARED, figures)
+
+
 def summarize(
     node: Node, arguments: Sequence[Any], wanted: list[bool], run: Runner, context: Any
 ) -> Summary | None:
     """None for an operation that only holds a function, such as a dataset's map."""
     attributes = node.proto.attr
+    if _DECLARED in attributes:
+        (seconds,), (scratch, held) = attributes[_DECLARED].list.f, attributes[_DECLARED].list.i
+        sizes = [held * (dtype == RESOURCE) for dtype in attributes["Tout"].list.type]
+        return Summary(seconds, scratch, sizes, [None] * len(sizes), [None] * len(sizes))
     if node.op in ("While", "StatelessWhile"):
         condition = nodes.function_body(
             context.library[attributes["cond"].func.name], context.library

@@ -1,4 +1,4 @@
-"""The Python that a planned function calls in order to swap to disk.
+"""The Python that a planned function calls in order to swap to disk, and a loop to its stack.
 
 A step's first call returns a ticket that all later ones take. The step's stash lives as long as
 that tensor, so it also goes when a step fails or a tape is dropped without a backward pass.
@@ -8,9 +8,10 @@ import itertools
 import os
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -26,7 +27,12 @@ _ALIGNMENT = 64  # TensorFlow wraps an array that is aligned, and copies any oth
 
 @dataclass
 class _Step:
+    folder: str
     stash: Stash
+    stack: list["_Step"] = field(default_factory=list)
+    """A loop's snapshots."""
+    held: dict[int, tf.Tensor] = field(default_factory=dict)
+    """The tensors of a snapshot that stay in the host's memory."""
     specs: dict[int, tuple[tf.TensorShape, tf.DType]] = field(default_factory=dict)
     arriving: dict[int, tf.Tensor] = field(default_factory=dict)
 
@@ -37,7 +43,8 @@ _serial = itertools.count()
 
 def _begin(folder: np.ndarray | bytes) -> np.ndarray:
     number = next(_serial)
-    _steps[number] = _Step(Stash(os.fsdecode(np.asarray(folder).item())))
+    path = os.fsdecode(np.asarray(folder).item())
+    _steps[number] = _Step(path, Stash(path))
     memory = np.full(_ALIGNMENT // 8 + 1, number, np.int64)
     weakref.finalize(memory, _forget, number)
     return memory[-memory.ctypes.data % _ALIGNMENT // 8 :][:1]
@@ -45,37 +52,64 @@ def _begin(folder: np.ndarray | bytes) -> np.ndarray:
 
 def _forget(number: int) -> None:
     if step := _steps.pop(number, None):
-        step.stash.close()
+        for each in (step, *step.stack):
+            each.stash.close()
 
 
 def _number(tensor: tf.Tensor) -> int:
     return int(private.memory_of(tensor).item())
 
 
-def _write(ticket: tf.Tensor, key: tf.Tensor, tensor: tf.Tensor) -> None:
-    step = _steps[_number(ticket)]
-    step.specs[_number(key)] = tensor.shape, tensor.dtype
-    step.stash.start_write(_number(key), private.memory_of(tensor))
+def _write(step: _Step, key: int, tensor: tf.Tensor) -> None:
+    step.specs[key] = tensor.shape, tensor.dtype
+    step.stash.start_write(key, private.memory_of(tensor))
 
 
-def _read(ticket: tf.Tensor, key: tf.Tensor) -> None:
+def _read(step: _Step, key: int) -> None:
     """Into memory from TensorFlow's own allocator, so that the budget's meter sees it."""
-    step = _steps[_number(ticket)]
-    shape, dtype = step.specs[_number(key)]
+    shape, dtype = step.specs[key]
     with private.eager_mode(), tf.device(HOST_DEVICE):
-        tensor = tf.raw_ops.Empty(shape=shape.as_list(), dtype=dtype)
-    step.arriving[_number(key)] = tensor
-    step.stash.start_read(_number(key), private.memory_of(tensor))
+        step.arriving[key] = tf.raw_ops.Empty(shape=shape.as_list(), dtype=dtype)
+    step.stash.start_read(key, private.memory_of(step.arriving[key]))
 
 
-def _wait(ticket: tf.Tensor, key: tf.Tensor) -> tf.Tensor | None:
-    step = _steps[_number(ticket)]
-    step.stash.wait(_number(key))
-    return step.arriving.pop(_number(key), None)
+def _wait(step: _Step, key: int) -> tf.Tensor | None:
+    step.stash.wait(key)
+    return step.arriving.pop(key, None)
+
+
+def _push(loop: _Step, to_disk: int, *tensors: tf.Tensor) -> None:
+    snapshot = _Step(loop.folder, Stash(loop.folder))
+    loop.stack.append(snapshot)
+    for key, tensor in enumerate(tensors):
+        if to_disk and tensor.shape.rank and tensor.dtype != tf.string:
+            _write(snapshot, key, tensor)
+        else:
+            snapshot.held[key] = tensor
+    for key in snapshot.specs:
+        _wait(snapshot, key)
+
+
+def _top(loop: _Step, remove: int) -> list[tf.Tensor]:
+    snapshot = loop.stack[-1]
+    for key in snapshot.specs:
+        _read(snapshot, key)
+    tensors = snapshot.held | {key: _wait(snapshot, key) for key in snapshot.specs}
+    if remove:
+        loop.stack.pop().stash.close()
+    return [tensors[key] for key in sorted(tensors)]
+
+
+def _callback(fn: Callable[..., Any]) -> private.Callback:
+    def call(ticket: tf.Tensor, number: tf.Tensor, *tensors: tf.Tensor) -> Any:
+        return fn(_steps[_number(ticket)], _number(number), *tensors)
+
+    return private.Callback(call, tensors=True)
 
 
 BEGIN = private.Callback(_begin, tensors=False)
-WRITE, READ, WAIT = (private.Callback(fn, tensors=True) for fn in (_write, _read, _wait))
+WRITE, READ, WAIT = _callback(_write), _callback(_read), _callback(_wait)
+PUSH, TOP = _callback(_push), _callback(_top)
 END = private.Callback(lambda ticket: _forget(_number(ticket)), tensors=True)
 
 

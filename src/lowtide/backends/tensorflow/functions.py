@@ -10,9 +10,13 @@ import tensorflow as tf
 
 from lowtide.backends.tensorflow import nodes, private
 from lowtide.backends.tensorflow.nodes import Library, Node, Port
+from lowtide.graph.dependencies import depth_first
 
 _STREAM_STRIDE = 2**32  # op seeds are below 2**31, so streams never meet
 _serial = itertools.count()
+
+ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+"""A variable with this name is new on every run, and is freed with its handle."""
 
 
 class Assembler:
@@ -87,10 +91,54 @@ class Assembler:
                 proto.op += self._suffix
 
 
+def opaque(concrete: Any) -> private.Function:
+    """A traced function that stays one operation, with all its results, in any graph."""
+    assembler = Assembler(nodes.library_of(concrete.graph.as_graph_def()))
+    assembler.definition.CopyFrom(concrete.function_def)
+    assembler.definition.attr["_nospecialize"].b = True
+    return assembler.finish(0, optimize=True)
+
+
+def leading_to(concrete: Any, results: Sequence[tf.Tensor]) -> private.Function:
+    """The part of a traced function from which values flow into `results`."""
+    graph_def, ports = concrete.graph.as_graph_def(), [nodes.parse_port(t.name) for t in results]
+    body = nodes.graph_body(graph_def, [tensor.op.name for tensor in concrete.inputs], ports)
+    by_name = {node.name: node for node in body.nodes}
+    needed = depth_first(
+        (name for name, _ in ports),
+        lambda name: (other for other, _ in by_name[name].inputs if other in by_name),
+        set(),
+    )
+    assembler = Assembler(nodes.library_of(graph_def))
+    tensors = {
+        (t.op.name, 0): assembler.argument(t.dtype.as_datatype_enum) for t in concrete.inputs
+    }
+    copy_nodes(assembler, [by_name[name] for name in needed], tensors)
+    for port, result in zip(ports, results, strict=True):
+        assembler.result(tensors[port], result.dtype.as_datatype_enum)
+    return assembler.finish(0, optimize=True, inline=True)
+
+
+def box(assembler: Assembler, tensor: str, dtype: int) -> tuple[str, str]:
+    """A new variable that holds `tensor`: its handle, and the node that fills it."""
+    variable = nodes.new_node("box", "VarHandleOp", dtype=nodes.attribute_type(dtype))
+    variable.attr["shared_name"].s = ANONYMOUS
+    variable.attr["shape"].shape.unknown_rank = True
+    handle = f"{assembler.add(variable, []).name}:resource:0"
+    return handle, assign(assembler, handle, tensor, dtype, ())
+
+
+def assign(assembler: Assembler, handle: str, tensor: str, dtype: int, after: Any) -> str:
+    assignment = nodes.new_node("fill", "AssignVariableOp", dtype=nodes.attribute_type(dtype))
+    name: str = assembler.add(assignment, [handle, tensor], after).name
+    assembler.require(name)
+    return name
+
+
 def copy_nodes(assembler: Assembler, body: Sequence[Node], tensors: dict[Port, str]) -> None:
     """Add nodes as they are, recording their outputs in `tensors`."""
     for node in body:
-        after = [name for name in node.after if (name, -1) in tensors]
+        after = [tensors[name, -1] for name in node.after if (name, -1) in tensors]
         proto = assembler.add(node.proto, [tensors[port] for port in node.inputs], after)
         tensors[node.name, -1] = proto.name
         tensors.update(((node.name, i), text) for i, text in enumerate(assembler.tensors(proto)))

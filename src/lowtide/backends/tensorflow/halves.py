@@ -13,7 +13,7 @@ from lowtide.backends.tensorflow.capture import concrete_function
 from lowtide.backends.tensorflow.disk_calls import swap_errors
 from lowtide.backends.tensorflow.handover import Functions
 from lowtide.backends.tensorflow.prepare import prepare
-from lowtide.backends.tensorflow.tape import Gradient, RunningTotals, is_differentiable
+from lowtide.backends.tensorflow.tape import Gradient, RunningTotals, is_real
 from lowtide.backends.tracing import users_line
 from lowtide.errors import LowtideError, TraceError, UnsupportedError
 from lowtide.graph import Op
@@ -34,7 +34,7 @@ class Halves:
         def both(*tensors: tf.Tensor) -> Any:
             with private.seeds_continued():
                 results, self.unpack = fn(tensors)
-            self._seeded = [i for i, result in enumerate(results) if _is_real(result)]
+            self._seeded = [i for i, result in enumerate(results) if is_real(result)]
             self._feeders = tape.feeders_in_graph([results[i] for i in self._seeded])
             ends = [tf.identity(results[i]) for i in self._seeded]
             seeds[:] = [tf.compat.v1.placeholder(end.dtype, end.shape) for end in ends]
@@ -53,7 +53,8 @@ class Halves:
                 f"it cannot be traced ({type(error).__name__}).{users_line(error)}"
             ) from error
         self._results, self._gradients = self._concrete.structured_outputs
-        lowered, self._library = prepare(self._concrete, [*self._concrete.inputs, *seeds])
+        inputs = [*self._concrete.inputs, *seeds]
+        lowered, self._library = prepare(self._concrete, inputs, _with_free_results(self._concrete))
         count = len(self._results)
         self._outputs = lowered.graph.outputs[:count], lowered.graph.outputs[count:]
         self._nodes = lowered.body.nodes
@@ -80,7 +81,7 @@ class Halves:
             variable = variables.get(id(outer))
             foreign = tf.is_symbolic_tensor(outer)
             self.reusable &= not foreign
-            if not _is_real(outer if variable is None else variable):
+            if not is_real(outer if variable is None else variable):
                 continue
             if not (
                 foreign or getattr(variable, "trainable", False) or private.is_watched([outer])
@@ -211,13 +212,19 @@ class Programs:
 def watched(call: Call) -> tuple[bool, ...]:
     """Which of a call's tensors a gradient may be asked for."""
     return tuple(
-        _is_real(tensor) and (call.symbolic or private.is_watched([tensor]))
+        is_real(tensor) and (call.symbolic or private.is_watched([tensor]))
         for tensor in call.tensors
     )
 
 
-def _is_real(tensor: Any) -> bool:
-    return is_differentiable(tensor) and tensor.dtype not in (tf.resource, tf.variant)
+def _with_free_results(concrete: Any) -> Any:
+    """Its GraphDef, with results that do not wait for every effect, the backward half's too."""
+    graph_def, results = concrete.graph.as_graph_def(add_shapes=True), concrete.outputs
+    names = {result.op.name for result in results}
+    for proto in graph_def.node:
+        if proto.name in names:
+            proto.input[:] = [edge for edge in proto.input if not edge.startswith("^")]
+    return graph_def
 
 
 def _size(tensor: Any) -> int:

@@ -2,21 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
 
 import tensorflow as tf
 
 from lowtide.backends.tensorflow import private
 from lowtide.backends.tensorflow.emit import Emitter
-from lowtide.backends.tensorflow.functions import Assembler
+from lowtide.backends.tensorflow.functions import Assembler, assign, box
 from lowtide.backends.tensorflow.lowering import Lowered
 from lowtide.backends.tensorflow.nodes import Library, attribute_type, new_node
-from lowtide.backends.tensorflow.shapes import VARIANT
+from lowtide.backends.tensorflow.shapes import RESOURCE, VARIANT
 from lowtide.graph.halves import Split
 from lowtide.planning.schedule import Schedule, Step, uses_and_makes, without_frees
-
-# A variable with this name is new on every run, and is freed with its handle.
-_ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
 
 class Functions:
@@ -62,7 +58,7 @@ class Functions:
         self._constants = [v for v in self._constants if not graph.ops[graph.producer[v]].effect]
         self._saved = [value for value in needed if value not in set(self._constants)]
         own = [v for v in self._saved if graph.producer[graph.root[v]] >= 0]
-        self._boxed = {v for v in own if boxed and graph.large[v]}
+        self._boxed = {v for v in own if boxed and graph.large[v] and self._dtype(v) != RESOURCE}
         self._inline = not boxed
         roots = {graph.root[v] for v in own}.difference(graph.root[v] for v in split.kept)
         self.saved_bytes = sum(graph.footprint[root] for root in roots)
@@ -97,7 +93,7 @@ class Functions:
                 after = []
                 for handle in self._variables_of(index):
                     state = states[index, handle], self._dtype_behind(handle)
-                    emitter.tensors[handle], assignment = _box(emitter.assembler, *state)
+                    emitter.tensors[handle], assignment = box(emitter.assembler, *state)
                     after.append(assignment)
                 emitter.run(index, after)
         return self._finish_with_saved(emitter)
@@ -153,7 +149,7 @@ class Functions:
     def _finish_with_saved(self, emitter: Emitter) -> private.Function:
         for value in self._saved:
             if value in self._boxed:
-                handle, _ = _box(emitter.assembler, emitter.tensors[value], self._dtype(value))
+                handle, _ = box(emitter.assembler, emitter.tensors[value], self._dtype(value))
                 emitter.assembler.result(handle, tf.resource.as_datatype_enum)
             else:
                 emitter.give([value])
@@ -183,15 +179,6 @@ class Functions:
         return self._dtype(self._lowered.storage[handle])
 
 
-def _box(assembler: Assembler, tensor: str, dtype: int) -> tuple[str, str]:
-    """A new variable that holds `tensor`: its handle, and the node that fills it."""
-    variable = new_node("box", "VarHandleOp", dtype=attribute_type(dtype))
-    variable.attr["shared_name"].s = _ANONYMOUS
-    variable.attr["shape"].shape.unknown_rank = True
-    handle = f"{assembler.add(variable, []).name}:resource:0"
-    return handle, _assign(assembler, handle, tensor, dtype, ())
-
-
 def _unbox(assembler: Assembler, handle: str, dtype: int) -> tuple[str, str]:
     """The tensor in a variable, and the node that empties the variable."""
     read = assembler.add(new_node("unbox", "ReadVariableOp", dtype=attribute_type(dtype)), [handle])
@@ -204,11 +191,4 @@ def _unbox(assembler: Assembler, handle: str, dtype: int) -> tuple[str, str]:
         inputs = [nothing, assembler.constant(0, tf.int32)]
         empty = assembler.add(new_node("nothing", "EmptyTensorList", **types), inputs)
         nothing = f"{empty.name}:handle:0"
-    return f"{read.name}:value:0", _assign(assembler, handle, nothing, dtype, [read.name])
-
-
-def _assign(assembler: Assembler, handle: str, tensor: str, dtype: int, after: Any) -> str:
-    assignment = new_node("fill", "AssignVariableOp", dtype=attribute_type(dtype))
-    name: str = assembler.add(assignment, [handle, tensor], after).name
-    assembler.require(name)
-    return name
+    return f"{read.name}:value:0", assign(assembler, handle, nothing, dtype, [read.name])

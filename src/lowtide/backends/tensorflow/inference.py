@@ -53,6 +53,10 @@ def body_shapes(body: Body, arguments: Sequence[Any], library: Library) -> Shape
     """Shapes inside a function whose nodes do not all carry their own."""
     if all("_output_shapes" in node.proto.attr for node in body.nodes):
         return {}
+    return inferred_shapes(body, arguments, library)
+
+
+def inferred_shapes(body: Body, arguments: Sequence[Any], library: Library) -> Shapes:
     graph_def = tf.compat.v1.GraphDef()
     graph_def.versions.producer = tf.version.GRAPH_DEF_VERSION
     for index, (name, argument) in enumerate(zip(body.arguments, arguments, strict=True)):

@@ -17,7 +17,6 @@ from lowtide.graph import Graph, Op, Value
 from lowtide.graph.costs import Rates
 from lowtide.planning.ordering import simulate_plain
 
-_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 _SPARSE = ("ResourceGather", "ResourceScatter", "ResourceSparse")
 _HIDDEN_EFFECTS = ("PyFunc", "Inplace")
 _INTEGERS = (tf.int32.as_datatype_enum, tf.int64.as_datatype_enum)
@@ -265,15 +264,10 @@ class _Builder:
         return total
 
     def _resources(self, node: Node, inputs: list[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        attributes = node.proto.attr
-        marked = "_read_only_resource_inputs"
-        read_only = attributes[marked].list.i if marked in attributes else ()
         touched: tuple[list[int], list[int]] = [], []
         for position, value in enumerate(inputs):
             if value in self.storage:
-                touched[node.op not in _READS and position not in read_only].append(
-                    self.storage[value]
-                )
+                touched[not nodes.only_reads(node.proto, position)].append(self.storage[value])
         return tuple(touched[0]), tuple(dict.fromkeys(touched[1]))
 
     def _note_estimate(self, node: Node, inputs: list[int], outputs: list[int]) -> None:

@@ -16,6 +16,8 @@ Port = tuple[str, int]
 Library = Mapping[str, Any]
 """FunctionDefs by name."""
 
+_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+
 
 @dataclass(frozen=True, slots=True)
 class Node:
@@ -52,6 +54,12 @@ def attribute_type(dtype: Any) -> Any:
 
 def is_cut(proto: Any) -> bool:
     return bool(proto.op == "Identity" and proto.name.rpartition("/")[2].startswith(CUT))
+
+
+def only_reads(proto: Any, position: int) -> bool:
+    """Whether a node leaves alone the resource that it takes at this position."""
+    marked = "_read_only_resource_inputs"
+    return proto.op in _READS or (marked in proto.attr and position in proto.attr[marked].list.i)
 
 
 def parse_port(text: str) -> Port:

@@ -1,4 +1,4 @@
-"""Rewrites of TensorFlow's gradient code that spare large temporaries."""
+"""Rewrites of TensorFlow's nodes that spare large temporaries, or make a repeat cheaper."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -14,6 +14,7 @@ from lowtide.graph.dependencies import depth_first
 
 _BROADCASTING = {"Mul", "RealDiv", "AddV2", "Sub"}
 _SIGN_ONLY = {"ReluGrad", "LeakyReluGrad"}
+_SLOW_WHEN_FUSED = {b"Tanh", b"Sigmoid"}
 _HIGHEST_RANK = 5  # of a broadcast that the kernels implement
 _WORTHWHILE_ELEMENTS = 8192
 
@@ -66,6 +67,8 @@ class _Editor:
         """For a tensor that only repeats a smaller one, that smaller one."""
 
     def rewrite(self, node: Node) -> Node:
+        if node.op == "_FusedMatMul":
+            return self._activation_apart(node)
         if node.op == "Transpose":
             return self._transposed_product(node)
         if node.op not in (*_BROADCASTING, *_SIGN_ONLY, "Tile", "BroadcastTo", "AddN"):
@@ -109,6 +112,18 @@ class _Editor:
         small = self.narrow[node.name, 0] = self._add(node, op, inputs)
         target = self._constant(node, np.array(shape, np.int32))
         return _node(node, node.name, "BroadcastTo", [small, target], Tidx=attribute_type(tf.int32))
+
+    def _activation_apart(self, node: Node) -> Node:
+        """Inside oneDNN's product a tanh can take as long as the product. Apart, it is in place."""
+        *fused, activation = node.proto.attr["fused_ops"].list.s
+        if activation not in _SLOW_WHEN_FUSED or not fused:
+            return node
+        product = _node(node, f"{node.name}/product", node.op, node.inputs, **node.proto.attr)
+        product.proto.attr["fused_ops"].list.s[:] = fused
+        self.nodes[product.name] = replace(product, after=node.after)
+        self.shapes[product.name] = self.shapes[node.name]
+        self.position[product.name] = self.position[node.name]
+        return _node(node, node.name, activation.decode(), [(product.name, 0)])
 
     def _transposed_product(self, node: Node) -> Node:
         """The transpose of a product is the product of the transposes, which takes no copy."""

@@ -42,12 +42,11 @@ def prepare(
 
 
 def _rates(device: devices.Device, inferred: Shapes) -> Rates:
-    """Measuring takes time and memory, which only a step with large tensors can spare."""
-    counts = (
+    """Measuring takes time and memory, which only a large step can spare."""
+    counts = [
         math.prod(d or ()) for found in inferred.values() for d in found if shapes.is_known(d)
-    )
-    large = max(counts, default=0) >= rates.WORTH_MEASURING
-    return rates.measured_rates(device) if large else rates.typical_rates(device)
+    ]
+    return rates.for_step(device, max(counts, default=0), sum(counts))
 
 
 def _describe(tensor: tf.Tensor, context: Context) -> Argument:

@@ -20,7 +20,7 @@ from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.client import device_lib
 from tensorflow.python.eager import context, core, imperative_grad, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
-from tensorflow.python.framework import op_def_registry, ops, random_seed
+from tensorflow.python.framework import op_callbacks, op_def_registry, ops, random_seed
 from tensorflow.python.grappler import cluster, item, tf_optimizer
 from tensorflow.python.ops import (
     gradients_util,
@@ -122,6 +122,31 @@ def seeds_continued() -> Iterator[None]:
     counts[graph] = max(counts.get(outer, 0), counts.get(generator, 0))
     yield
     counts[outer if outer.building_function else generator] = counts[graph]
+
+
+@contextmanager
+def replacing_results(replace: Callable[[tf.Operation], Any]) -> Iterator[None]:
+    """Let `replace` give other results for each operation that this thread adds to any graph."""
+
+    def callback(kind: Any, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any) -> Any:
+        return replace(outputs[0].op) if outputs and tf.is_symbolic_tensor(outputs[0]) else None
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def enclosing_function(graph: tf.Graph) -> tf.Graph:
+    """The graph itself, or for a branch or a loop's body the function that it is part of."""
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph
+
+
+def set_attribute(op: tf.Operation, name: str, value: Any) -> None:
+    op._set_attr(name, value)
 
 
 def is_saving() -> bool:
@@ -404,9 +429,13 @@ class Function:
             runtime.function_call_options = previous
 
 
+class _Atomic(atomic_function.AtomicFunction):  # type: ignore[misc]
+    @property
+    def graph(self) -> Any:
+        raise AttributeError("graph")  # which tells as_graph_def to leave its nodes as they are
+
+
 def _register(definition: Any, children: list[Any]) -> Any:
     runtime = context.context()
     runtime.add_function_def(definition)
-    return atomic_function.AtomicFunction(
-        definition.signature.name, runtime, function_type.FunctionType([]), children
-    )
+    return _Atomic(definition.signature.name, runtime, function_type.FunctionType([]), children)

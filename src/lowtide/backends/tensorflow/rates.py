@@ -13,9 +13,8 @@ from lowtide.backends.tensorflow.devices import HOST_DEVICE, Device
 from lowtide.graph import costs
 from lowtide.graph.costs import Link, Rates
 
-WORTH_MEASURING = 3 * 2**20
-"""Elements in a step's largest tensor. Measuring takes about three tensors of that size."""
-
+# In elements. Measuring takes about three square tensors, so a step of small ones gets small ones.
+_LARGE_TENSOR, _LARGE_STEP = 3 * 2**20, 256 * 2**20
 _SIDE = 2048
 _LAUNCHES = 200
 
@@ -24,8 +23,12 @@ def typical_rates(device: Device) -> Rates:
     return costs.ACCELERATOR if device.gpu else costs.CPU
 
 
-def measured_rates(device: Device) -> Rates:
-    return remembered_rates(_facts(device), lambda: _measure(device), Rates)
+def for_step(device: Device, largest: int, total: int) -> Rates:
+    """Given the elements in a step's largest tensor, and in all of them."""
+    if largest < _LARGE_TENSOR and total < _LARGE_STEP:
+        return typical_rates(device)
+    side = _SIDE if largest >= _LARGE_TENSOR else _SIDE // 2
+    return remembered_rates(f"{side} {_facts(device)}", lambda: _measure(device, side), Rates)
 
 
 def host_link(device: Device) -> Link:
@@ -56,16 +59,16 @@ def _measure_link(device: Device) -> Link:
     return Link(write, read, typical.bandwidth, 2 * typical.launch)
 
 
-def _measure(device: Device) -> Rates:
+def _measure(device: Device, side: int) -> Rates:
     def launches(x: tf.Tensor) -> tf.Tensor:
         for _ in range(_LAUNCHES):
             x = tf.sin(x) * x
         return x
 
     with private.eager_mode(), private.stop_recording(), tf.device(device.name):
-        x = tf.fill([_SIDE, _SIDE], 0.5)
+        x = tf.fill([side, side], 0.5)
         square = x if device.gpu else x[:1024, :1024]
-        elements, idle = _SIDE * _SIDE, _seconds(lambda: None)
+        elements, idle = side * side, _seconds(lambda: None)
         small = tf.function(launches, autograph=False)
         tiny = tf.ones([2])
 

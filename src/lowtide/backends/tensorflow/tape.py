@@ -21,6 +21,11 @@ def is_differentiable(tensor: tf.Tensor) -> bool:
     return bool(dtype.is_floating or dtype.is_complex or dtype in (tf.resource, tf.variant))
 
 
+def is_real(tensor: Any) -> bool:
+    """Differentiable, and an array of numbers."""
+    return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
+
+
 def attach(
     outputs: Sequence[tf.Tensor],
     inputs: Sequence[tf.Tensor],

@@ -1,0 +1,275 @@
+"""`limit(model, microbatch=...)`: one training step as several slices and a single update."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any
+
+from lowtide import backends
+from lowtide.backends.protocol import Backend, Call, Program, Tensor, Trace
+from lowtide.budget import Budget
+from lowtide.errors import BudgetError
+from lowtide.models import training
+from lowtide.models.hooks import calls_wrapped
+from lowtide.models.loops import warn_of_batch_norm
+from lowtide.models.loss_terms import Term, weighed
+from lowtide.models.scene import sublayers
+from lowtide.models.slices import Parts
+from lowtide.notices import Warner
+from lowtide.planning.planner import Planner
+from lowtide.reports.report import Report
+from lowtide.transforms.decision import Decision, bytes_allowed, decide
+from lowtide.transforms.function import PlannedFunction
+from lowtide.transforms.options import Options
+from lowtide.transforms.pressure import traced_with
+
+_CLIPPING = ("clipnorm", "global_clipnorm", "clipvalue")
+_SLACK = 0.85  # of the room for a slice, since memory is only roughly linear in its rows
+
+slices_itself = ContextVar("slices_itself", default=False)
+"""While a step is traced whose model calls must be left whole."""
+
+
+@dataclass(frozen=True)
+class _Sliced(Decision):
+    """`trace` is the whole step's, and `plan` a full slice's."""
+
+    size: int
+    rows: int
+    slices: list[Decision]
+    """For a full one, and for the shorter last one if there is one."""
+    update: Decision
+    counts: Decision | None
+    clear: Callable[[], None]
+
+    @property
+    def parts(self) -> list[Decision]:
+        return [*self.slices, self.update, *filter(None, [self.counts])]
+
+    @property
+    def is_plain(self) -> bool:
+        return False
+
+    @property
+    def peak(self) -> int:
+        return max(part.peak for part in self.parts)
+
+    @property
+    def cost(self) -> float:
+        return sum(part.cost for part in self.parts) + self.slices[0].cost * (
+            self.rows // self.size - 1
+        )
+
+    def minimum(self) -> int:
+        return max(part.minimum() for part in self.parts)
+
+    def means(self) -> list[str]:
+        return [f"in slices of {self.size:,} rows", *super().means()]
+
+    def report(self) -> Report:
+        resident = self.slices[0].trace.graph.resident
+        return replace(super().report(), microbatch=self.size, resident=resident)
+
+    def program(self, stream: int) -> Program:
+        import tensorflow as tf
+
+        full, last = (
+            part.program(2 * stream + i)
+            for i, part in enumerate(self.slices[:1] + self.slices[-1:])
+        )
+        update, counts = self.update.program(stream), self.counts and self.counts.program(stream)
+        rows, size, clear = self.rows, self.size, self.clear
+
+        def run(tensors: Sequence[Tensor]) -> Any:
+            totals = counts(tensors) if counts else []
+            try:
+                for start in range(0, rows, size):
+                    gather = full if start + size <= rows else last
+                    logs = gather([*tensors, tf.constant(start), *totals])
+                update(tensors)
+            except BaseException:
+                clear()
+                raise
+            return logs
+
+        return run
+
+
+class AccumulatingStep(PlannedFunction):
+    """`size` is a number of rows, or None for the planner to choose."""
+
+    def __init__(
+        self, model: Any, options: Options, size: int | None, around: Callable[[], Any]
+    ) -> None:
+        super().__init__(training.single_step(model, around), options, backends.load("tensorflow"))
+        self._model, self._size, self._parts = model, size, Parts(model, around)
+
+    def decide(
+        self,
+        backend: Backend,
+        call: Call,
+        options: Options,
+        warn: Warner,
+        granted: int = 0,
+        repeatable: bool = False,
+    ) -> Decision:
+        (data,), _ = call.rebuild(call.tensors)
+        rows = training.rows_in(data)
+        unsliced = partial(super().decide, backend, call, options, warn, granted, repeatable)
+        if rows <= (self._size or 1):
+            return unsliced()
+        with self._surveyed() as (terms, norms):
+            whole, has_loops = traced_with(0, lambda: self.trace(backend, call, repeatable))
+        obstacle = self._obstacle(terms, data)
+        if self._size and obstacle:
+            warn(
+                "joined",
+                f"gradients cannot be added up slice by slice, because {obstacle}. The model's "
+                "call is sliced instead, which is exact too but runs the forward pass twice.",
+            )
+            return unsliced()
+        if not self._size and not has_loops:
+            unsliced = partial(decide, backend, lambda: whole, options, warn, granted)
+        if not self._size and (obstacle or norms):
+            return unsliced()
+        warn_of_batch_norm(warn, norms)
+        plain_peak = Planner(whole.graph).plain_peak
+        limit = bytes_allowed(backend, options.budget, whole.graph, plain_peak, granted)
+        counted = len({id(term) for term in terms if term.kind == "counted"})
+
+        def sliced(size: int) -> Decision:
+            within = options if limit is None else replace(options, budget=Budget("bytes", limit))
+            parts = self._decide_parts(backend, data, size, counted, within, warn, granted)
+            first = {f.name: getattr(parts[0][0], f.name) for f in fields(Decision)}
+            first |= {
+                "trace": whole,
+                "plain_peak": plain_peak,
+                "plain_cost": whole.graph.plain.cost,
+            }
+            return _Sliced(*first.values(), size, rows, *parts, self._parts.clear)  # type: ignore[call-arg]
+
+        if self._size:
+            return sliced(self._size)
+        return _best(unsliced, sliced, self._sizes_to_try(whole, rows, plain_peak, limit), limit)
+
+    def _decide_parts(
+        self,
+        backend: Backend,
+        data: Any,
+        size: int,
+        counted: int,
+        options: Options,
+        warn: Warner,
+        granted: int,
+    ) -> tuple[list[Decision], Decision, Decision | None]:
+        """Where several parts do not fit, the error is the one with the highest minimum."""
+        import tensorflow as tf
+
+        parts, errors, decisions = self._parts, [], []
+        parts.prepare()
+        position = data, tf.constant(0), [tf.constant(0, tf.float64)] * counted
+        sizes = filter(None, (size, training.rows_in(data) % size))
+        jobs: list[Any] = [(partial(parts.gather, rows, size), position, options) for rows in sizes]
+        last = len(jobs)
+        bare = replace(options, swap=None)
+        jobs += [(partial(parts.update, size), (data,), bare), (parts.counts, (data,), bare)][
+            : 1 + bool(counted)
+        ]
+        for fn, arguments, its_options in jobs:
+            part = PlannedFunction(tf.autograph.experimental.do_not_convert(fn), its_options)
+            try:
+                with _left_whole():
+                    decisions.append(
+                        part.decide(
+                            backend, backend.bind(arguments, {}), its_options, warn, granted
+                        )
+                    )
+                granted = max(granted, decisions[-1].limit or 0)
+            except BudgetError as error:
+                errors.append(error)
+        if parts.densifies and any(getattr(self._model.optimizer, c, None) for c in _CLIPPING):
+            warn(
+                "clipping",
+                "under micro-batches an embedding's gradient is summed over repeated tokens before "
+                "it is clipped. Plain TensorFlow clips it before, so updates differ a little.",
+            )
+        if errors:
+            raise max(errors, key=lambda error: error.minimum)
+        return decisions[:last], decisions[last], decisions[-1] if counted else None
+
+    def _sizes_to_try(
+        self, whole: Trace, rows: int, plain_peak: int, limit: int | None
+    ) -> list[int]:
+        """The largest even slices that should fit without recomputing, and then ever smaller."""
+        weights = sum(math.prod(w.shape) * 4 for w in self._model.trainable_weights)
+        fixed = whole.graph.resident + weights
+        share = _SLACK * ((limit or 0) - fixed) / max(1, plain_peak - fixed)
+        sizes = [max(1, min(int(rows * share), math.ceil(rows / 2)))]
+        while sizes[-1] > 1:
+            sizes.append(max(1, sizes[-1] // 4))
+        return [math.ceil(rows / math.ceil(rows / size)) for size in sizes]
+
+    @contextmanager
+    def _surveyed(self) -> Iterator[tuple[list[Term], list[str]]]:
+        """The loss's terms, and the layers that normalise by the batch, in the last trace."""
+        model = self._model
+        terms: list[Term] = []
+        norms: list[str] = []
+
+        def note(layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            mode = kwargs.get("training", args[1] if len(args) > 1 else None)
+            if layer is model:
+                terms.clear()  # a trace that creates variables is made twice
+            elif layer.trainable and mode not in (None, False) and layer.name not in norms:
+                norms.append(layer.name)
+            return call(*args, **kwargs)
+
+        def collect(term: Term) -> int:
+            terms.append(term)
+            return 1
+
+        layers = [x for x in sublayers(model, recursive=True) if hasattr(x, "moving_mean")]
+        with _left_whole(), weighed(model, collect), calls_wrapped([model, *layers], note):
+            yield terms, norms
+
+    def _obstacle(self, terms: list[Term], data: Any) -> str | None:
+        for method in ("train_step", "compute_loss", "compute_metrics"):
+            if not training.is_stock(self._model, method):
+                return f"the model has its own {method}"
+        if any(term.kind == "other" or term.rows != training.rows_in(data) for term in terms):
+            return "a loss is not a sum or a mean of values for each row"
+        return None
+
+
+def _best(
+    unsliced: Callable[[], Decision],
+    sliced: Callable[[int], Decision],
+    sizes: list[int],
+    limit: int | None,
+) -> Decision:
+    """The quicker of the whole batch and the largest slices that fit; for "min", the smaller."""
+    found, errors = [], []
+    for choices in ([unsliced], [partial(sliced, size) for size in sizes]):
+        for choice in choices:
+            try:
+                found.append(choice())
+                break
+            except BudgetError as error:
+                errors.append(error)
+        if found and (found[0].limit is None or (limit and not found[0].repeats_or_swaps)):
+            break
+    if not found:
+        raise min(errors, key=lambda error: error.minimum)
+    return min(found, key=lambda decision: decision.cost if limit else decision.peak)
+
+
+@contextmanager
+def _left_whole() -> Iterator[None]:
+    token = slices_itself.set(True)
+    try:
+        yield
+    finally:
+        slices_itself.reset(token)

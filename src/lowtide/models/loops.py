@@ -1,0 +1,154 @@
+"""`lowtide.scan` and `lowtide.microbatch`, which add what Keras keeps beside a tensor."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from lowtide import backends, structure
+from lowtide.budget import BudgetLike
+from lowtide.errors import TraceError
+from lowtide.models import hooks, scene, segments
+from lowtide.models.training import is_layer, package_of_symbol
+from lowtide.notices import Warner
+from lowtide.transforms import scan as loops
+from lowtide.transforms.function import keep_wrapped
+from lowtide.transforms.options import SwapLike, check_count, check_options
+from lowtide.transforms.scan import Named
+
+_MASK = "the Keras mask of "
+
+
+def scan(
+    f: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: Any = None,
+    *,
+    budget: BudgetLike = "auto",
+    snapshots: int | None = None,
+    truncate: int | None = None,
+    swap: SwapLike = None,
+) -> tuple[Any, Any]:
+    """The loop `for x in xs: carry, y = f(carry, x)`, whose gradient adds no more than `budget`.
+
+    Returns the final carry and the stacked ys. Without `xs`, it runs `length` steps and `x` is
+    None. `snapshots` fixes how many states are kept, and `swap` keeps them on the "host", on
+    "disk" or in a folder. `truncate=k` stops the gradient every k steps, which changes it.
+    """
+    import tensorflow as tf
+
+    if not callable(f):
+        raise TypeError(f"lowtide.scan needs a function f(carry, x) first, not {f!r}.")
+    options = check_options(budget, True, swap)
+    snapshots = None if snapshots is None else check_count("snapshots", snapshots)
+    truncate = None if truncate is None else check_count("truncate", truncate)
+    _refuse_symbols("scan", (init, xs))
+    losses = scene.AddedLosses()
+
+    def step(carry: Named, x: Any) -> tuple[Named, Named]:
+        with losses.taken() as added:
+            result = backends.loops().converted(f)(_masked(carry, "carry"), x)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                f"f must return a pair (carry, y), not a {type(result).__name__}. "
+                "If there is nothing to collect, return (carry, None)."
+            )
+        return _with_masks("carry", result[0]), {"y": result[1], "losses": added}
+
+    start = _with_masks("carry", init)
+    carry, ys = loops.scan(step, start, xs, length, options, snapshots, truncate)
+    # A call of a model clears the losses of the one before.
+    losses.restore(ys["losses"], lambda y, cleared: tf.reduce_sum(y[-1:] if cleared else y, 0))
+    return _masked(carry, "carry"), ys["y"]
+
+
+scan.autograph_info__ = None  # type: ignore[attr-defined]  # AutoGraph must not convert lowtide
+
+
+def microbatch(fn: Callable[..., Any], size: int) -> Any:
+    """`fn`, run on slices of `size` rows, with its results joined and the same gradient.
+
+    Every tensor among the arguments is sliced along its first axis. A slice's activations are
+    made again when its turn comes in the backward pass, so any loss on the whole result is exact.
+    For a layer the result is a layer with the same weights.
+    """
+    if not callable(fn):
+        raise TypeError(f"lowtide.microbatch needs something to call first, not {fn!r}.")
+    size, warn = check_count("size", size), Warner()
+    if is_layer(fn):
+        return hooks.twin(fn, lambda _, call, args, kwargs: _sliced(call, args, kwargs, size, warn))
+    return in_slices_of(fn, size, warn)
+
+
+def in_slices_of(fn: Callable[..., Any], size: int, warn: Warner) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return _sliced(fn, args, kwargs, size, warn)
+
+    return keep_wrapped(hooks.disguised(wrapper, fn))
+
+
+def _sliced(fn: Callable[..., Any], args: Any, kwargs: Any, size: int, warn: Warner) -> Any:
+    import tensorflow as tf
+
+    _refuse_symbols("microbatch", (args, kwargs))
+    losses = scene.AddedLosses()
+
+    def run(call: Callable[..., Any], traced: bool) -> Any:
+        def on_slice(part: Named) -> Named:
+            arguments = _masked(part, "args"), _masked(part, "kwargs")
+            with losses.taken() as added:
+                result = call(*arguments[0], **arguments[1])
+            rows = tf.shape(next(filter(backends.loops().is_batch, structure.flatten(part)[0])))[:1]
+            each_row = [tf.fill(rows, tf.reduce_sum(loss)) for loss in added]
+            return {**_with_masks("result", result), "losses": each_row}
+
+        batch = _with_masks("args", args) | _with_masks("kwargs", kwargs)
+        joined, changed = loops.in_slices(on_slice, batch, size, traced)
+        warn_of_batch_norm(warn, _batch_norms_among(changed))
+        losses.restore(joined["losses"], lambda each_row, _: tf.reduce_mean(each_row))
+        return _masked(joined, "result")
+
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        return segments.checkpointed_call(fn, None, args, kwargs, split=False)
+
+    try:
+        return run(backends.loops().converted(fn), traced=True)
+    except TraceError:
+        if not tf.executing_eagerly():
+            raise
+    return run(checkpointed, traced=False)
+
+
+def _batch_norms_among(changed: Iterable[str]) -> list[str]:
+    """The layers that normalise by the batch, known by the variables that they update."""
+    paths = (name.removesuffix(":0").rpartition("/") for name in changed)
+    return [layer or name for layer, _, name in paths if name.startswith("moving_mean")]
+
+
+def warn_of_batch_norm(warn: Warner, layers: list[str]) -> None:
+    if layers:
+        more = f" and {len(layers) - 5} more" if len(layers) > 5 else ""
+        warn(
+            "batch norm",
+            f"{', '.join(layers[:5])}{more}: in training, BatchNormalization takes its statistics "
+            "from each micro-batch, so the results differ from the whole batch's. A budget without "
+            "micro-batches keeps them the same.",
+        )
+
+
+def _with_masks(name: str, tree: Any) -> Named:
+    return {name: tree, _MASK + name: structure.map_leaves(scene.mask_of, tree)}
+
+
+def _masked(named: Named, name: str) -> Any:
+    leaves, masks = (structure.flatten(named[key])[0] for key in (name, _MASK + name))
+    for leaf, mask in zip(leaves, masks, strict=True):
+        scene.set_mask(leaf, mask)
+    return named[name]
+
+
+def _refuse_symbols(name: str, arguments: Any) -> None:
+    if any(map(package_of_symbol, structure.flatten(arguments)[0])):
+        raise TypeError(
+            f"lowtide.{name} cannot run on the tensors of a Functional model that is being built. "
+            "Use it inside a layer's call."
+        )

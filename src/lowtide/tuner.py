@@ -1,0 +1,138 @@
+"""A mixin that keeps each trial of a Keras Tuner search within a budget.
+
+A user's `run_trial` comes before this class in the method order, so the hooks are the private
+methods of Keras Tuner that surround it.
+"""
+
+import gc
+import json
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from lowtide import structure
+from lowtide.budget import BudgetLike
+from lowtide.errors import BudgetError, UnsupportedError
+from lowtide.models.limit import Model, check_microbatch, limit
+from lowtide.models.training import is_model
+from lowtide.notices import Warner, say
+from lowtide.planning.stages import Recompute
+from lowtide.transforms.measure import measure
+from lowtide.transforms.options import SwapLike, check_options
+
+__all__ = ["PEAK", "TOO_LARGE", "Budgeted"]
+
+PEAK = "peak_bytes"
+"""The metric under which each trial records its measured peak."""
+TOO_LARGE = "Too large: "
+"""The start of the message of a trial that did not fit."""
+
+# Errors that reach us only as text: from inside a graph, and from `max_model_size`.
+_SIGNS = ("ResourceExhaustedError", "BudgetError: ", "Oversized model")
+
+
+class Budgeted:
+    """List it first: `class Search(Budgeted, keras_tuner.RandomSearch)`.
+
+    Every model from `self.hypermodel.build` is limited with these options. A trial that cannot
+    fit fails with the reason as its message, and does not count towards ending the search.
+    """
+
+    oracle: Any
+    hypermodel: Any
+
+    def __init__(
+        self,
+        *args: Any,
+        budget: BudgetLike = "auto",
+        swap: SwapLike = None,
+        recompute: Recompute = True,
+        microbatch: int | str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not hasattr(super(), "run_trial"):
+            raise TypeError(
+                "Budgeted goes before a Keras Tuner class, as in "
+                "class Search(lowtide.tuner.Budgeted, keras_tuner.RandomSearch)."
+            )
+        check_options(budget, recompute, swap)
+        check_microbatch(microbatch)
+        self.budget = budget
+        self._options: dict[str, Any] = {
+            "swap": swap,
+            "recompute": recompute,
+            "microbatch": microbatch,
+        }
+        self._limited, self._warn = False, Warner()
+        super().__init__(*args, **kwargs)
+        if self.hypermodel is not None:
+            self.hypermodel.build = self._limiting(self.hypermodel.build)
+        _overlook_large_trials(self.oracle)
+
+    def limit(self, model: Model) -> Model:
+        """For a model that `run_trial` makes without the hypermodel."""
+        self._limited = True
+        return limit(model, self.budget, **self._options)
+
+    def save_model(self, trial_id: str, model: Any, step: int = 0) -> None:
+        """Store a custom loop's weights where `get_best_models` looks for them."""
+        tuner: Any = self
+        model.save_weights(tuner._get_checkpoint_fname(trial_id))
+        with open(tuner._get_build_config_fname(trial_id), "w", encoding="utf-8") as file:
+            json.dump(model.get_build_config(), file)
+
+    def _limiting(self, build: Callable[..., Any]) -> Callable[..., Any]:
+        def limited(*args: Any, **kwargs: Any) -> Any:
+            built = build(*args, **kwargs)
+            for model in filter(is_model, structure.flatten(built)[0]):
+                self.limit(model)
+            return built
+
+        return limited
+
+    def _try_run_and_update_trial(self, trial: Any, *args: Any, **kwargs: Any) -> None:
+        self._limited, self._reason, measured = False, "", None
+        gc.collect()  # the last trial's model refers to itself
+        with ExitStack() as stack:
+            with suppress(UnsupportedError):
+                measured = stack.enter_context(measure("tensorflow"))
+            super()._try_run_and_update_trial(trial, *args, **kwargs)  # type: ignore[misc]
+        if measured:
+            trial.metrics.update(PEAK, measured.peak)
+        if self._reason:
+            trial.status, trial.message = "FAILED", TOO_LARGE + self._reason
+            say(f"trial {trial.trial_id} is skipped: {self._reason.splitlines()[0]}")
+        elif trial.status == "COMPLETED" and not self._limited:
+            self._warn(
+                "unlimited",
+                "this trial built no Keras model through self.hypermodel.build, so the budget "
+                "did not apply. Pass your own model through self.limit(model).",
+            )
+
+    def _run_and_update_trial(self, trial: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            super()._run_and_update_trial(trial, *args, **kwargs)  # type: ignore[misc]
+        except Exception as error:
+            text = f"{type(error).__name__}: {error}"
+            if not isinstance(error, BudgetError | MemoryError) and not any(
+                s in text for s in _SIGNS
+            ):
+                raise
+            self._reason = text
+
+
+def _overlook_large_trials(oracle: Any) -> None:
+    """Other failures in a row still end the search, as they show a mistake."""
+    check = getattr(oracle, "_check_consecutive_failures", None)
+
+    def check_the_others() -> None:
+        ended = oracle.end_order
+        messages = {name: oracle.trials[name].message or "" for name in ended}
+        oracle.end_order = [name for name in ended if not messages[name].startswith(TOO_LARGE)]
+        try:
+            check()  # type: ignore[misc]
+        finally:
+            oracle.end_order = ended
+
+    if check:  # a worker's oracle is only a client of the chief's
+        oracle._check_consecutive_failures = check_the_others
