@@ -55,9 +55,7 @@ def rollout():
     import lowtide
 
     loops = {"plain": while_loop}
-    loops |= {
-        f'scan, budget="{b}"': partial(lowtide.scan, budget=b) for b in ("auto", "18MiB", "min")
-    }
+    loops |= {f'scan, budget="{b}"': partial(lowtide.scan, budget=b) for b in ("auto", "18MiB")}
     steps = {name: stepper(loop, 1000, 512, 8, 128) for name, loop in loops.items()}
     tapes.compare("1,000 steps of a 3x512 tanh network, batch 128", steps)
 

@@ -146,6 +146,7 @@ class _Call:
         if not self._eager:
             call = self._variable.op
             self._annotate(call, forward=True)
+            private.describe_as_scalar(self._variable)
             private.set_gradient(call, lambda op, *_: [None] * len(op.inputs))
             if private.enclosing_function(call.graph) is not call.graph:
                 self._variable = pack([self._variable])  # a while_loop cannot save a bare handle

@@ -54,6 +54,13 @@ def resource_spec(handle: tf.Tensor) -> tuple[int, Any] | None:
     return data.shape_and_type[0].dtype, data.shape_and_type[0].shape
 
 
+def describe_as_scalar(handle: tf.Tensor) -> None:
+    """An outer tape makes up a zero gradient for each handle, and cannot for a variant's."""
+    handle_data_util.set_handle_data(
+        handle, handle_data_util.create_handle_data(tf.TensorShape([]), tf.float32)
+    )
+
+
 def function_config() -> Any:
     """A copy of the options that tf.function would run with, the user's settings included."""
     options = context.context().function_call_options
