@@ -13,7 +13,7 @@ import publish
 from harness import Contender, race
 
 RESULTS = Path(__file__).with_name("curves.json")
-ROUNDS = 7
+ROUNDS = 5
 
 # Budgets, and how many blocks the hand-tuned model recomputes as one.
 SWEEPS = {
@@ -25,7 +25,7 @@ SWEEPS = {
     "chain": (["24%", "21%"], [14]),
 }
 # Budgets with swap="disk": without recomputing, and with.
-SWAPPING = {"resnet50": (["60%", "40%"], ["50%", "35%"]), "chain": (["21%"], ["21%"])}
+SWAPPING = {"resnet50": (["60%", "40%"], ["50%", "35%"]), "chain": (["24%"], ["24%"])}
 
 
 def build(name):

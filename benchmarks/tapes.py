@@ -9,7 +9,7 @@ from harness import MIB
 
 import lowtide
 
-ROUNDS = 7
+ROUNDS = 5
 
 
 def stepper(model, forward, x):

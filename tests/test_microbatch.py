@@ -119,7 +119,9 @@ def tagger(keras, reduction):
         keras.losses.MeanSquaredError(reduction=reduction),
     ]
     rate = keras.optimizers.schedules.ExponentialDecay(0.01, 1, 0.5)
-    optimizer = keras.optimizers.AdamW(rate, weight_decay=0.1)
+    optimizer = keras.optimizers.AdamW(
+        rate, weight_decay=0.1, clipnorm=5.0 if keras.__name__ == "tf_keras" else None
+    )
     model.compile(
         optimizer,
         losses,
@@ -178,17 +180,13 @@ def test_accumulation_runs_each_row_forward_once_in_little_memory(capsys):
     assert "in slices of 4,096 rows" in capsys.readouterr().err
 
 
-def test_clipping_acts_on_the_sum_and_warns_where_that_differs():
+def test_clipping_acts_on_the_sum():
     plain, model = (
         compiled(keras, optimizer=keras.optimizers.SGD(global_clipnorm=0.1)) for _ in "ab"
     )
     for each in (plain, lowtide.limit(model, microbatch=10)):
         each.train_on_batch(X, X[:, :1])
     assert_same(state(model), state(plain))
-    model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(3, 1)])
-    model.compile(keras.optimizers.SGD(clipnorm=0.1), "mse")
-    with pytest.warns(lowtide.LowtideWarning, match="repeated tokens"):
-        lowtide.limit(model, microbatch=2).train_on_batch(np.zeros(4, "int32"), np.ones((4, 1)))
 
 
 def test_loss_scaling_and_a_frozen_layer(library):
@@ -253,3 +251,17 @@ def test_a_loss_that_couples_rows_and_a_tape_slice_the_call():
     plain.train_on_batch(X, X[:, :1])
     assert_same(state(model), state(plain))
     assert_same(contrastive(model, model, X), contrastive(plain, plain, X))
+
+
+class Penalised(keras.layers.Layer):
+    def call(self, x):
+        self.add_loss(1e-4 * keras.ops.sum(x * x))
+        return x
+
+
+@pytest.mark.parametrize(
+    "layer", [Penalised, lambda: keras.layers.SpectralNormalization(keras.layers.Dense(WIDTH))]
+)
+def test_auto_never_changes_the_mathematics(layer):
+    model = lowtide.limit(compiled(keras, layer(), depth=8), "min", microbatch="auto")
+    assert lowtide.explain(model, *batch()).microbatch is None

@@ -264,6 +264,7 @@ def test_a_persistent_tape_a_tape_outside_the_graph_and_changed_weights():
     def gradients(loop, wrap):
         model = network(keras)
         forward = wrap(lambda: loop(lambda h, x: (model(h + x), h), X[0], X, snapshots=3))
+        forward()
         with tf.GradientTape(persistent=True) as tape:
             final, ys = forward()
         model.weights[0].assign(model.weights[0] * 2)
@@ -408,3 +409,39 @@ def test_a_step_that_cannot_run_again_is_refused_before_it_runs():
     with tf.GradientTape(), pytest.raises(lowtide.UnsupportedError, match="IteratorGetNext"):
         lowtide.scan(lambda c, _: (c * gain * next(numbers), None), 1.0, length=3)
     assert next(numbers) == 0
+
+
+def test_two_loops_under_a_global_seed_draw_different_numbers():
+    def draws():
+        return lowtide.scan(lambda c, _: (c, tf.random.uniform([])), 0, length=3)[1]
+
+    runs = []
+    for _ in range(2):
+        tf.random.set_seed(1)
+        runs.append(np.ravel(tf.function(lambda: (draws(), draws()))()))
+    assert len(set(runs[0])) == 6
+    assert_same(*runs, 0)
+
+
+def test_under_xla_it_is_a_plain_loop_and_says_so():
+    def gradient(loop):
+        with tf.GradientTape() as tape:
+            tape.watch(X)
+            _, ys = loop(lambda c, x: (tf.sin(c + x), c), X[0], X)
+        return tf.convert_to_tensor(tape.gradient(ys, X))
+
+    with pytest.warns(lowtide.LowtideWarning, match="under XLA"):
+        assert_same(
+            tf.function(lambda: gradient(lowtide.scan), jit_compile=True)(), gradient(python_loop)
+        )
+
+
+def test_a_limited_model_in_the_step_lends_its_budget():
+    model, start = lowtide.limit(network(keras, width=64, hidden=256), "16MiB"), tf.ones((1024, 64))
+
+    def step():
+        with tf.GradientTape() as tape:
+            final, _ = lowtide.scan(lambda h, _: (model(h), None), start, length=40)
+        return tape.gradient(final, model.trainable_variables)
+
+    assert added_by(step).added <= 16 * 2**20 < 40 * 1024 * 256 * 4

@@ -309,3 +309,53 @@ def test_another_process_shares_the_folder_and_leaves_nothing(ending, tmp_path):
         other.send_signal(ending)
         assert other.wait(30) == -ending
     assert not list(tmp_path.iterdir())
+
+
+def test_scalars_and_complex_numbers_come_back(tmp_path):
+    weight = tf.Variable([1.0, 2.0, 3.0, 5.0])
+
+    def block(x):
+        y = x * weight
+        spectrum = tf.signal.rfft(tf.tanh(y / tf.norm(y)))
+        return tf.sin(tf.signal.irfft(spectrum * spectrum))
+
+    def gradient(fn):
+        with tf.GradientTape() as tape:
+            result = fn(tf.ones(4))
+        return tape.gradient(result, weight)
+
+    swapping = lowtide.checkpoint(block, swap=tmp_path)
+    assert_same([gradient(swapping), gradient(swapping)], [gradient(block)] * 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*despite recompute=False")
+@pytest.mark.parametrize("room", [8, 9, 10])
+def test_two_calls_in_one_graph(room, tmp_path):
+    model = stack(keras, depth=8)
+
+    def step():
+        return taped(lambda x: model(x) - model(-x), model)
+
+    expected = step()
+    lowtide.limit(model, room * ACTIVATION, swap=tmp_path, recompute=False)
+    assert_same(tf.function(step)(), expected)
+
+
+def test_a_fault_under_a_tape_in_a_graph_changes_no_weight(tmp_path, monkeypatch):
+    model, optimizer = lowtide.limit(stack(keras), None, swap=tmp_path), keras.optimizers.SGD()
+    step = tf.function(lambda: optimizer.apply(taped(model, model), model.trainable_variables))
+    original, reads, last = SwapFile.read, [], []
+
+    def read(file, *args):
+        reads.append(1)
+        if [len(reads)] == last:
+            file._file.truncate(0)
+        return original(file, *args)
+
+    monkeypatch.setattr(SwapFile, "read", read)
+    step()
+    last.append(2 * len(reads))
+    before = model.get_weights()
+    with pytest.raises(tf.errors.OpError, match="cut short"):
+        step()
+    assert_same(model.get_weights(), before, 0)

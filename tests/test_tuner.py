@@ -63,7 +63,7 @@ def test_five_oversized_trials_in_a_row_do_not_end_the_search(kind, tmp_path):
     assert "The smallest budget that works" in first.message
     assert first.metrics.get_last_value(PEAK) > 9e6
     assert last.metrics.exists(PEAK)
-    (best,) = search.get_best_models()
+    best, _ = search.get_best_models(5)
     assert np.isfinite(best.evaluate(X, Y, verbose=0))
     for _, weights in search.seen:
         if weights[0].shape == best.weights[0].shape:

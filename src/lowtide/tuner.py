@@ -13,6 +13,7 @@ from typing import Any
 from lowtide import structure
 from lowtide.budget import BudgetLike
 from lowtide.errors import BudgetError, UnsupportedError
+from lowtide.models.hooks import replaced
 from lowtide.models.limit import Model, check_microbatch, limit
 from lowtide.models.training import is_model
 from lowtide.notices import Warner, say
@@ -34,8 +35,8 @@ _SIGNS = ("ResourceExhaustedError", "BudgetError: ", "Oversized model")
 class Budgeted:
     """List it first: `class Search(Budgeted, keras_tuner.RandomSearch)`.
 
-    Every model from `self.hypermodel.build` is limited with these options. A trial that cannot
-    fit fails with the reason as its message, and does not count towards ending the search.
+    In a trial, every model from `self.hypermodel.build` is limited with these options. One that
+    cannot fit fails its trial with the reason, which does not count towards ending the search.
     """
 
     oracle: Any
@@ -65,12 +66,10 @@ class Budgeted:
         }
         self._limited, self._warn = False, Warner()
         super().__init__(*args, **kwargs)
-        if self.hypermodel is not None:
-            self.hypermodel.build = self._limiting(self.hypermodel.build)
         _overlook_large_trials(self.oracle)
 
     def limit(self, model: Model) -> Model:
-        """For a model that `run_trial` makes without the hypermodel."""
+        """For a model that is made without the hypermodel, or after the search."""
         self._limited = True
         return limit(model, self.budget, **self._options)
 
@@ -81,19 +80,26 @@ class Budgeted:
         with open(tuner._get_build_config_fname(trial_id), "w", encoding="utf-8") as file:
             json.dump(model.get_build_config(), file)
 
-    def _limiting(self, build: Callable[..., Any]) -> Callable[..., Any]:
-        def limited(*args: Any, **kwargs: Any) -> Any:
-            built = build(*args, **kwargs)
-            for model in filter(is_model, structure.flatten(built)[0]):
-                self.limit(model)
-            return built
+    def get_best_models(self, num_models: int = 1) -> Any:
+        """Of the trials that ran. Keras Tuner would also try to load those that did not."""
+        best = self.oracle.get_best_trials(num_models)
+        count = sum(trial.status == "COMPLETED" for trial in best)
+        if best and not count:
+            raise RuntimeError(f"No trial has completed. One of them says:\n{best[0].message}")
+        return super().get_best_models(count)  # type: ignore[misc]
 
-        return limited
+    def _build_limited(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        built = build(*args, **kwargs)
+        for model in filter(is_model, structure.flatten(built)[0]):
+            self.limit(model)
+        return built
 
     def _try_run_and_update_trial(self, trial: Any, *args: Any, **kwargs: Any) -> None:
         self._limited, self._reason, measured = False, "", None
         gc.collect()  # the last trial's model refers to itself
         with ExitStack() as stack:
+            if self.hypermodel is not None:
+                stack.enter_context(replaced(self.hypermodel, "build", self._build_limited))
             with suppress(UnsupportedError):
                 measured = stack.enter_context(measure("tensorflow"))
             super()._try_run_and_update_trial(trial, *args, **kwargs)  # type: ignore[misc]

@@ -244,7 +244,7 @@ class Scanned:
     carry: Sequence[Tensor]
     ys: Sequence[Tensor]
     changed: Sequence[str] = ()
-    """The names of the variables that the step updates, where they are known."""
+    """The names of the floating-point variables that the step updates, where they are known."""
 
 
 Chooser = Callable[[int, Footprint], LoopPlan]
@@ -272,3 +272,6 @@ class Loops(Protocol):
         self, fn: Callable[..., list[Tensor]], tensors: Sequence[Tensor]
     ) -> list[Tensor]:
         """In a graph: what `fn` returns, without its effects or anything else that it computes."""
+
+    def changed_so_far(self) -> list[str]:
+        """In a graph: as `Scanned.changed`, for all that has been traced."""

@@ -1,10 +1,11 @@
 """`limit(model, microbatch=...)`: one training step as several slices and a single update."""
 
+import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,9 @@ from lowtide.budget import Budget
 from lowtide.errors import BudgetError
 from lowtide.models import training
 from lowtide.models.hooks import calls_wrapped
-from lowtide.models.loops import warn_of_batch_norm
-from lowtide.models.loss_terms import Term, weighed
-from lowtide.models.scene import sublayers
+from lowtide.models.loops import layers_with_state, warn_of_state
+from lowtide.models.loss_terms import Term, compiled_terms, weighed
+from lowtide.models.scene import losses_slot, sublayers
 from lowtide.models.slices import Parts
 from lowtide.notices import Warner
 from lowtide.planning.planner import Planner
@@ -24,9 +25,14 @@ from lowtide.reports.report import Report
 from lowtide.transforms.decision import Decision, bytes_allowed, decide
 from lowtide.transforms.function import PlannedFunction
 from lowtide.transforms.options import Options
+from lowtide.transforms.plans import Entry
 from lowtide.transforms.pressure import traced_with
 
-_CLIPPING = ("clipnorm", "global_clipnorm", "clipvalue")
+_INSTEAD = {
+    True: "The model's call is sliced instead, which is exact too but runs the forward pass twice.",
+    False: "Nothing is sliced, since the step never calls the model itself. Wrap the parts that it "
+    "calls in lowtide.microbatch.",
+}
 _SLACK = 0.85  # of the room for a slice, since memory is only roughly linear in its rows
 
 slices_itself = ContextVar("slices_itself", default=False)
@@ -98,14 +104,27 @@ class _Sliced(Decision):
         return run
 
 
+@dataclass
+class _Survey:
+    """What a trace of the whole step shows."""
+
+    terms: list[Term] = field(default_factory=list)
+    stateful: list[str] = field(default_factory=list)
+    calls_model: bool = False
+    adds_losses: bool = False
+    """Other than activity regularizers, which are known to be means over rows."""
+
+
 class AccumulatingStep(PlannedFunction):
     """`size` is a number of rows, or None for the planner to choose."""
 
     def __init__(
         self, model: Any, options: Options, size: int | None, around: Callable[[], Any]
     ) -> None:
-        super().__init__(training.single_step(model, around), options, backends.load("tensorflow"))
-        self._model, self._size, self._parts = model, size, Parts(model, around)
+        parts = Parts(model, around)
+        step = training.single_step(model, parts.around_whole_step)
+        super().__init__(step, options, backends.load("tensorflow"))
+        self._model, self._size, self._parts, self._has_sliced = model, size, parts, False
 
     def decide(
         self,
@@ -121,39 +140,41 @@ class AccumulatingStep(PlannedFunction):
         unsliced = partial(super().decide, backend, call, options, warn, granted, repeatable)
         if rows <= (self._size or 1):
             return unsliced()
-        with self._surveyed() as (terms, norms):
+        with self._surveyed() as survey:
             whole, has_loops = traced_with(0, lambda: self.trace(backend, call, repeatable))
-        obstacle = self._obstacle(terms, data)
+        obstacle = self._obstacle(survey.terms, rows)
         if self._size and obstacle:
-            warn(
-                "joined",
-                f"gradients cannot be added up slice by slice, because {obstacle}. The model's "
-                "call is sliced instead, which is exact too but runs the forward pass twice.",
-            )
+            problem = f"gradients cannot be added up slice by slice, because {obstacle}."
+            warn("joined", f"{problem} {_INSTEAD[survey.calls_model]}")
             return unsliced()
         if not self._size and not has_loops:
             unsliced = partial(decide, backend, lambda: whole, options, warn, granted)
-        if not self._size and (obstacle or norms):
+        if not self._size and (obstacle or survey.stateful or survey.adds_losses):
             return unsliced()
-        warn_of_batch_norm(warn, norms)
+        warn_of_state(warn, survey.stateful)
         plain_peak = Planner(whole.graph).plain_peak
         limit = bytes_allowed(backend, options.budget, whole.graph, plain_peak, granted)
-        counted = len({id(term) for term in terms if term.kind == "counted"})
+        within = options if limit is None else replace(options, budget=Budget("bytes", limit))
+        counted = sum(term.kind == "counted" for term in survey.terms)
 
         def sliced(size: int) -> Decision:
-            within = options if limit is None else replace(options, budget=Budget("bytes", limit))
-            parts = self._decide_parts(backend, data, size, counted, within, warn, granted)
-            first = {f.name: getattr(parts[0][0], f.name) for f in fields(Decision)}
-            first |= {
-                "trace": whole,
-                "plain_peak": plain_peak,
-                "plain_cost": whole.graph.plain.cost,
-            }
-            return _Sliced(*first.values(), size, rows, *parts, self._parts.clear)  # type: ignore[call-arg]
+            slices, update, counts = self._decide_parts(
+                backend, data, size, counted, within, warn, granted
+            )
+            first, plain = slices[0], (plain_peak, whole.graph.plain.cost)
+            common = whole, first.planner, *plain, first.limit, first.plan, first.swap, None
+            return _Sliced(*common, size, rows, slices, update, counts, self._parts.clear)
 
-        if self._size:
-            return sliced(self._size)
-        return _best(unsliced, sliced, self._sizes_to_try(whole, rows, plain_peak, limit), limit)
+        sizes = self._sizes_to_try(whole, rows, plain_peak, limit)
+        decision = sliced(self._size) if self._size else _best(unsliced, sliced, sizes, limit)
+        self._has_sliced |= isinstance(decision, _Sliced)
+        if not self._has_sliced:
+            self._parts.forget()
+            gc.collect()  # the traces that were tried hold them too
+        return decision
+
+    def _shared_entry(self, backend: Backend, call: Call) -> Entry | None:
+        return None if self._size else super()._shared_entry(backend, call)
 
     def _decide_parts(
         self,
@@ -169,7 +190,6 @@ class AccumulatingStep(PlannedFunction):
         import tensorflow as tf
 
         parts, errors, decisions = self._parts, [], []
-        parts.prepare()
         position = data, tf.constant(0), [tf.constant(0, tf.float64)] * counted
         sizes = filter(None, (size, training.rows_in(data) % size))
         jobs: list[Any] = [(partial(parts.gather, rows, size), position, options) for rows in sizes]
@@ -190,12 +210,6 @@ class AccumulatingStep(PlannedFunction):
                 granted = max(granted, decisions[-1].limit or 0)
             except BudgetError as error:
                 errors.append(error)
-        if parts.densifies and any(getattr(self._model.optimizer, c, None) for c in _CLIPPING):
-            warn(
-                "clipping",
-                "under micro-batches an embedding's gradient is summed over repeated tokens before "
-                "it is clipped. Plain TensorFlow clips it before, so updates differ a little.",
-            )
         if errors:
             raise max(errors, key=lambda error: error.minimum)
         return decisions[:last], decisions[last], decisions[-1] if counted else None
@@ -204,8 +218,7 @@ class AccumulatingStep(PlannedFunction):
         self, whole: Trace, rows: int, plain_peak: int, limit: int | None
     ) -> list[int]:
         """The largest even slices that should fit without recomputing, and then ever smaller."""
-        weights = sum(math.prod(w.shape) * 4 for w in self._model.trainable_weights)
-        fixed = whole.graph.resident + weights
+        fixed = whole.graph.resident + training.weight_bytes(self._model)
         share = _SLACK * ((limit or 0) - fixed) / max(1, plain_peak - fixed)
         sizes = [max(1, min(int(rows * share), math.ceil(rows / 2)))]
         while sizes[-1] > 1:
@@ -213,33 +226,40 @@ class AccumulatingStep(PlannedFunction):
         return [math.ceil(rows / math.ceil(rows / size)) for size in sizes]
 
     @contextmanager
-    def _surveyed(self) -> Iterator[tuple[list[Term], list[str]]]:
-        """The loss's terms, and the layers that normalise by the batch, in the last trace."""
-        model = self._model
-        terms: list[Term] = []
-        norms: list[str] = []
+    def _surveyed(self) -> Iterator[_Survey]:
+        model, survey = self._model, _Survey()
 
-        def note(layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            mode = kwargs.get("training", args[1] if len(args) > 1 else None)
-            if layer is model:
-                terms.clear()  # a trace that creates variables is made twice
-            elif layer.trainable and mode not in (None, False) and layer.name not in norms:
-                norms.append(layer.name)
-            return call(*args, **kwargs)
+        def note(_: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            result = call(*args, **kwargs)
+            survey.terms, survey.calls_model = (
+                [],
+                True,
+            )  # a trace that creates variables is made twice
+            survey.stateful = layers_with_state(backends.loops().changed_so_far())
+            survey.adds_losses = any(
+                getattr(*losses_slot(layer)) and not getattr(layer, "activity_regularizer", None)
+                for layer in (model, *sublayers(model, recursive=True))
+            )
+            return result
 
         def collect(term: Term) -> int:
-            terms.append(term)
+            survey.terms.append(term)
             return 1
 
-        layers = [x for x in sublayers(model, recursive=True) if hasattr(x, "moving_mean")]
-        with _left_whole(), weighed(model, collect), calls_wrapped([model, *layers], note):
-            yield terms, norms
+        with (
+            _left_whole(),
+            weighed(model, collect),
+            calls_wrapped([model], note),
+            self._parts.noting_gradients(),
+        ):
+            yield survey
 
-    def _obstacle(self, terms: list[Term], data: Any) -> str | None:
+    def _obstacle(self, terms: list[Term], rows: int) -> str | None:
         for method in ("train_step", "compute_loss", "compute_metrics"):
             if not training.is_stock(self._model, method):
                 return f"the model has its own {method}"
-        if any(term.kind == "other" or term.rows != training.rows_in(data) for term in terms):
+        is_unseen = len(terms) < compiled_terms(self._model)
+        if is_unseen or any(term.kind == "other" or term.rows != rows for term in terms):
             return "a loss is not a sum or a mean of values for each row"
         return None
 

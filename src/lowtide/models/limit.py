@@ -19,6 +19,7 @@ from lowtide.notices import Warner
 from lowtide.planning.stages import Recompute
 from lowtide.transforms.function import PlannedFunction
 from lowtide.transforms.options import Options, SwapLike, check_count, check_options
+from lowtide.transforms.pressure import cap_enclosing_loop
 from lowtide.transforms.tracing import is_planning
 
 Model = TypeVar("Model")
@@ -64,6 +65,8 @@ class _Limit:
     def around_call(self, model: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not (is_planning() or backends.tapes().will_differentiate()):
             return call(*args, **kwargs)
+        if self.options.budget.kind == "bytes" and is_planning():
+            cap_enclosing_loop(int(self.options.budget.amount) - training.weight_bytes(model))
         if self._size and not slices_itself.get():
             call = in_slices_of(call, self._size, self._warn)
         return self._taped(call, model, args, kwargs)

@@ -103,7 +103,7 @@ def _sliced(fn: Callable[..., Any], args: Any, kwargs: Any, size: int, warn: War
 
         batch = _with_masks("args", args) | _with_masks("kwargs", kwargs)
         joined, changed = loops.in_slices(on_slice, batch, size, traced)
-        warn_of_batch_norm(warn, _batch_norms_among(changed))
+        warn_of_state(warn, layers_with_state(changed))
         losses.restore(joined["losses"], lambda each_row, _: tf.reduce_mean(each_row))
         return _masked(joined, "result")
 
@@ -118,20 +118,21 @@ def _sliced(fn: Callable[..., Any], args: Any, kwargs: Any, size: int, warn: War
     return run(checkpointed, traced=False)
 
 
-def _batch_norms_among(changed: Iterable[str]) -> list[str]:
-    """The layers that normalise by the batch, known by the variables that they update."""
+def layers_with_state(changed: Iterable[str]) -> list[str]:
+    """By the names of the variables that a call updates. A metric's sums add up over slices."""
     paths = (name.removesuffix(":0").rpartition("/") for name in changed)
-    return [layer or name for layer, _, name in paths if name.startswith("moving_mean")]
+    names = (layer or name for layer, _, name in paths if not name.startswith(("total", "count")))
+    return list(dict.fromkeys(names))
 
 
-def warn_of_batch_norm(warn: Warner, layers: list[str]) -> None:
+def warn_of_state(warn: Warner, layers: list[str]) -> None:
     if layers:
         more = f" and {len(layers) - 5} more" if len(layers) > 5 else ""
         warn(
-            "batch norm",
-            f"{', '.join(layers[:5])}{more}: in training, BatchNormalization takes its statistics "
-            "from each micro-batch, so the results differ from the whole batch's. A budget without "
-            "micro-batches keeps them the same.",
+            "state",
+            f"{', '.join(layers[:5])}{more}: a layer that updates itself in training, as "
+            "BatchNormalization does, now does so from each micro-batch, so results differ from "
+            "the whole batch's. A budget without micro-batches keeps them the same.",
         )
 
 

@@ -43,6 +43,13 @@ def weighed(model: Any, weigh: Weigher) -> Iterator[None]:
         yield
 
 
+def compiled_terms(model: Any) -> int:
+    """How many terms there should be. A loss with its own `__call__` may bypass the hook."""
+    if is_legacy(model):
+        return sum(loss is not None for loss in model.compiled_loss._losses or ())
+    return len(getattr(model._compile_loss, "_flat_losses", None) or ())
+
+
 def _in_keras_3(weigh: Weigher, reduce: Any, values: Any, **options: Any) -> Any:
     import tensorflow as tf
 

@@ -1,32 +1,43 @@
 """A stock training step in three parts: counts for the batch, a slice's gradients, the update."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from lowtide import backends
 from lowtide.models import training
 from lowtide.models.hooks import replaced
 from lowtide.models.loss_terms import Term, weighed
+from lowtide.models.sums import Sums
 
 
 class Parts:
     """Each takes the whole batch, and holds all variables, so that each plan counts them."""
 
     def __init__(self, model: Any, around: Callable[[], Any]) -> None:
-        self._model, self._around = model, around
-        self._sums: dict[int, Any] = {}
-        self._reached: set[int] = set()
-        self.densifies = False
-        """Whether a sparse gradient is added to a dense sum."""
+        self._model, self._around, self._sums = model, around, Sums()
 
-    def prepare(self) -> None:
-        import tensorflow as tf
+    @contextmanager
+    def around_whole_step(self) -> Iterator[None]:
+        """A batch that is not sliced shares the device with the sums of those that are."""
+        with self._around():
+            yield
+        self._hold(self._sums.variables())
 
-        for weight in self._model.trainable_weights:
-            if id(weight) not in self._sums:
-                with tf.init_scope():
-                    zeros = tf.zeros(weight.shape, _storage(weight).dtype)
-                    self._sums[id(weight)] = tf.Variable(zeros, trainable=False)
+    def forget(self) -> None:
+        """Give back the memory of sums that no plan will use."""
+        self._sums = Sums()
+
+    def noting_gradients(self) -> AbstractContextManager[None]:
+        """Around a trace of the whole batch, before the parts for its shape are traced."""
+
+        def note(apply: Callable[..., Any], pairs: Any, **options: Any) -> Any:
+            pairs = list(pairs)
+            self._sums.expect(pairs)
+            return apply(pairs, **options)
+
+        optimizer = self._model.optimizer
+        return nullcontext() if optimizer is None else replaced(optimizer, "apply_gradients", note)
 
     def counts(self, data: Any) -> list[Any]:
         """What the whole batch's terms are divided by. Only what leads to them is computed."""
@@ -66,31 +77,27 @@ class Parts:
         def add(pairs: Any, **_: Any) -> None:
             for gradient, weight in pairs:
                 if gradient is not None:
-                    self._reached.add(id(weight))
-                    self.densifies |= isinstance(gradient, tf.IndexedSlices)
-                    self._add(self._sums[id(weight)], gradient, rows / size)
+                    self._sums.add(
+                        weight, gradient, rows / size, (start, rows, training.rows_in(data))
+                    )
 
         totals = iter(counts)
+        logs = self._step(tf.nest.map_structure(cut, data), weigh, add)
         self._hold_variables()
-        return self._step(tf.nest.map_structure(cut, data), weigh, add)
+        return logs
 
     def update(self, size: int, data: Any) -> None:
         self._hold_variables()
         model, share = self._model, size / training.rows_in(data)
-        weights = model.trainable_weights
-        gradients = [self._sums[id(w)] * share if id(w) in self._reached else None for w in weights]
-        if weights:
-            apply = model.optimizer.apply_gradients
-            model.distribute_strategy.run(lambda: apply(list(zip(gradients, weights, strict=True))))
+        pairs = [(self._sums.total(weight, share), weight) for weight in model.trainable_weights]
+        if pairs:
+            model.distribute_strategy.run(lambda: model.optimizer.apply_gradients(pairs))
         self.clear()
         if training.is_legacy(model):
             model._train_counter.assign_add(1)
 
     def clear(self) -> None:
-        import tensorflow as tf
-
-        for total in self._sums.values():
-            total.assign(tf.zeros(total.shape, total.dtype), read_value=False)
+        self._sums.clear()
 
     def _step(self, data: Any, weigh: Callable[[Term], Any], apply: Callable[..., None]) -> Any:
         model, step = self._model, self._model.train_step
@@ -101,27 +108,17 @@ class Parts:
         ):
             return (backends.loops().converted(step) if training.is_legacy(model) else step)(data)
 
-    @staticmethod
-    def _add(total: Any, gradient: Any, factor: float) -> None:
-        import tensorflow as tf
-
-        if isinstance(gradient, tf.IndexedSlices):
-            total.scatter_add(tf.IndexedSlices(gradient.values * factor, gradient.indices))
-        else:
-            total.assign_add(gradient if factor == 1 else gradient * factor, read_value=False)
-
     def _hold_variables(self) -> None:
+        slots = self._model.optimizer.variables
+        self._hold([*self._model.variables, *(slots() if callable(slots) else slots)])
+        self._hold(self._sums.variables())
+
+    @staticmethod
+    def _hold(variables: Sequence[Any]) -> None:
         import tensorflow as tf
 
-        slots = self._model.optimizer.variables
-        variables = *self._model.variables, *(slots() if callable(slots) else slots)
-        for variable in (*variables, *self._sums.values()):
+        for variable in variables:
             tf.convert_to_tensor(variable.handle)
-
-
-def _storage(weight: Any) -> Any:
-    """Under mixed precision a weight shows another dtype than it has."""
-    return getattr(weight, "_variable", weight)
 
 
 def _filled(leaves: list[Any], tensors: Sequence[Any]) -> list[Any]:

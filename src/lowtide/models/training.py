@@ -1,6 +1,7 @@
 """A model's training step and the loop around it, in Keras 3 and in tf_keras."""
 
 import itertools
+import math
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -48,6 +49,12 @@ def is_legacy(model: Any) -> bool:
 def is_stock(model: Any, method: str) -> bool:
     """Whether the model's class has this method from Keras itself."""
     return bool(getattr(type(model), method).__module__.startswith(("keras.", "tf_keras.")))
+
+
+def weight_bytes(model: Any) -> int:
+    import tensorflow as tf
+
+    return sum(math.prod(w.shape) * int(tf.as_dtype(w.dtype).size) for w in model.weights)
 
 
 def rows_in(data: Any) -> int:

@@ -3,6 +3,7 @@
 import math
 import sys
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -28,8 +29,8 @@ class LoopBudget:
     budget: Budget
     snapshots: int | None = None
     swap: str | None = None
-    available: int = 0
-    """What "auto" comes to."""
+    caps: Sequence[int] = ()
+    """The least of these is "auto". Tracing the step may add more."""
     repeats: int | None = None
     """Set by an enclosing budget, in place of "auto"."""
     quiet: bool = False
@@ -65,7 +66,7 @@ class LoopBudget:
         if kind in ("bytes", "share"):
             return int(amount * (plain if kind == "share" else 1))
         if kind == "auto" and self.repeats is None:
-            return self.available
+            return max(1, min(self.caps))
         if kind == "none" or self.snapshots:
             return sys.maxsize
         return least_budget(length, footprint, MOST_REPEATS if kind == "min" else self.repeats or 0)

@@ -3,7 +3,8 @@
 The step is traced again, with loops that repeat more and hold less, until a plan fits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
@@ -44,3 +45,21 @@ def traced_with(repeats: int, trace: Callable[[], Traced]) -> tuple[Traced, bool
 def levels(budget_kind: str) -> tuple[int, ...]:
     """The repeats to try when none are not enough."""
     return (MOST_REPEATS,) if budget_kind == "min" else (1, 2, 3, 5, MOST_REPEATS)
+
+
+_caps: ContextVar[list[int] | None] = ContextVar("caps", default=None)
+
+
+def cap_enclosing_loop(room: int) -> None:
+    """A limited model that a loop's step calls passes its budget on to a loop that has none."""
+    if (caps := _caps.get()) is not None:
+        caps.append(room)
+
+
+@contextmanager
+def collecting_caps(caps: list[int]) -> Iterator[None]:
+    token = _caps.set(caps)
+    try:
+        yield
+    finally:
+        _caps.reset(token)

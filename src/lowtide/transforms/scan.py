@@ -14,7 +14,7 @@ from lowtide.budget import Budget
 from lowtide.errors import LowtideWarning
 from lowtide.transforms.loop_budget import LoopBudget
 from lowtide.transforms.options import HOST_SAVES_NOTHING, Options, check_count
-from lowtide.transforms.pressure import allowed_repeats
+from lowtide.transforms.pressure import allowed_repeats, collecting_caps
 from lowtide.transforms.tracing import is_planning, planning
 
 Named = dict[str, Any]
@@ -32,20 +32,22 @@ def scan(
     """The final carry and the stacked results."""
     carry, items = _Tree(init), _Tree({"xs": xs})
     length = _length(items, length)
+    caps: list[int] = []
     made: list[_Tree] = []
 
     def step(state: Sequence[Tensor], item: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
-        with planning():
+        with planning(), collecting_caps(caps):
             made[:] = map(_Tree, f(carry.with_tensors(state), items.with_tensors(item)["xs"]))
         return _carried_on(carry, made[0]), made[1].tensors
 
     backend, swap = backends.load("tensorflow"), options.swap
-    if swap == HOST and backend.is_on_host():
+    if saves_nothing := swap == HOST and backend.is_on_host():
         warnings.warn(f"lowtide: {HOST_SAVES_NOTHING}", LowtideWarning, stacklevel=3)
     auto = options.budget.kind == "auto"
     repeats = allowed_repeats() if auto else None
-    available = backend.available(0) if auto and repeats is None else 0
-    budget = LoopBudget(options.budget, snapshots, swap, available, repeats, is_planning())
+    caps += [backend.available(0)] if auto and repeats is None else []
+    away = None if saves_nothing else swap
+    budget = LoopBudget(options.budget, snapshots, away, caps, repeats, is_planning())
     loop = Loop(step, carry.tensors, items.tensors, length, None, truncate, swap, is_planning())
     scanned = backends.loops().scan(loop, budget)
     final = dict(zip(carry.found, scanned.carry, strict=True))

@@ -79,6 +79,7 @@ class TapedCalls:
         # In a graph, each call of one program would start the same random streams.
         repeated = call.symbolic and traced.called
         first_half = self._emit(halves, plan) if repeated else program
+        check_disk(plan, self._options.swap)
         results, kept, saved = first_half.forward(arguments)
         traced.called = True
         plain = traced.planner.plain_peak - halves.graph.resident - halves.gradient_bytes
@@ -95,6 +96,12 @@ class TapedCalls:
         saved = ledger.take(holding)
         if saved is None or plan is not pending.plan:
             del saved
+            if self._options.recompute is False:
+                self._warn(
+                    "again",
+                    "despite recompute=False a call's forward pass runs again: later calls needed "
+                    "its memory, or its gradient is asked for a second time.",
+                )
             saved = program.again(pending.tensors, pending.kept, upstream)
         return program.backward(pending.tensors, saved, upstream)
 
@@ -197,7 +204,6 @@ class TapedCalls:
         return traced.programs[-1]
 
     def _emit(self, halves: Halves, plan: Plan) -> HalvesProgram:
-        check_disk(plan, self._options.swap)
         return halves.emit(plan.schedule, self.plans.next_stream(), self._options.swap)
 
     def _outside(self, traced: _Traced) -> int:

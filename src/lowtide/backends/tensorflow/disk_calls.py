@@ -68,14 +68,19 @@ def _write(step: _Step, key: int, tensor: tf.Tensor) -> None:
 def _read(step: _Step, key: int) -> None:
     """Into memory from TensorFlow's own allocator, so that the budget's meter sees it."""
     shape, dtype = step.specs[key]
+    allocate = tf.raw_ops.Empty if dtype.is_floating else tf.zeros  # Empty knows few types
     with private.eager_mode(), tf.device(HOST_DEVICE):
-        step.arriving[key] = tf.raw_ops.Empty(shape=shape.as_list(), dtype=dtype)
+        # Flat, because the memory of a scalar shows only as a copy.
+        step.arriving[key] = allocate(shape=[shape.num_elements()], dtype=dtype)
     step.stash.start_read(key, private.memory_of(step.arriving[key]))
 
 
 def _wait(step: _Step, key: int) -> tf.Tensor | None:
     step.stash.wait(key)
-    return step.arriving.pop(key, None)
+    if key not in step.arriving:
+        return None
+    with private.eager_mode(), tf.device(HOST_DEVICE):
+        return tf.reshape(step.arriving.pop(key), step.specs[key][0])
 
 
 def _push(loop: _Step, to_disk: int, *tensors: tf.Tensor) -> None:

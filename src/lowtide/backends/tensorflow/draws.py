@@ -72,5 +72,7 @@ def drawing_from(counter: tf.Tensor) -> Iterator[list[tuple[int, int]]]:
 
 def first_count(seeded: tuple[int, int]) -> tf.Tensor:
     """A fresh start, which is reproducible if the step's own first draw would have been."""
-    seed = seeded[1] if any(seeded) else None
+    # Under a global seed every step's first operation has the same seed of its own.
+    has_global_seed = tf.compat.v1.get_seed(None)[0] is not None
+    seed = seeded[1] if any(seeded) and not has_global_seed else None
     return tf.random.uniform(COUNTER.shape, maxval=2**62, dtype=COUNTER.dtype, seed=seed)

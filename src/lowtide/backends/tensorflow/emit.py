@@ -16,6 +16,7 @@ from lowtide.backends.tensorflow.control_flow import TRIPS_AT_ONCE
 from lowtide.backends.tensorflow.functions import Assembler
 from lowtide.backends.tensorflow.lowering import Lowered
 from lowtide.backends.tensorflow.movers import mover_for
+from lowtide.backends.tensorflow.nodes import attribute_type, new_node
 from lowtide.graph import Op
 from lowtide.planning.schedule import Step
 
@@ -66,6 +67,15 @@ class Emitter:
             self._checked = list(self.previous)
         else:
             self.previous = mover.wait_out(value, self.previous)
+
+    def hold_until_read(self, values: Iterable[int]) -> None:
+        """Nothing outside, such as an optimizer, gets these before the last swap-in is checked."""
+        for value in values if self._checked else ():
+            gate = new_node("checked", "Identity", T=attribute_type(self.lowered.spec(value).dtype))
+            name = self.assembler.add(gate, [self.tensors[value]], self._checked).name
+            self.tensors[value] = f"{name}:output:0"
+        for name in self._checked:
+            self.assembler.require(name)
 
     def end_swapping(self) -> None:
         self.mover.end(self._checked)

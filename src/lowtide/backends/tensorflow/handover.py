@@ -100,6 +100,7 @@ class Functions:
 
     @cached_property
     def backward(self) -> private.Function:
+        _ = self.forward  # which finds out what is away
         emitter = self._emitter()
         assembler, emptied = emitter.assembler, []
         for value in self._saved:
@@ -119,6 +120,7 @@ class Functions:
             emitter.step(step)
         if not self._inline:  # in a graph, a loop may run the backward half many times
             emitter.end_swapping()
+        emitter.hold_until_read(self._gradients)
         emitter.give(self._gradients)
         return assembler.finish(self._stream, optimize=False, inline=self._inline)
 

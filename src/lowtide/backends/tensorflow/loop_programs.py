@@ -243,6 +243,11 @@ class Programs:
         )
 
 
+def empty_variable() -> tf.Tensor:
+    """Stands for a forward pass that left nothing."""
+    return _variable(tf.raw_ops.OptionalNone())
+
+
 def _loop(condition: Callable[..., Any], body: Callable[..., Any], values: Any) -> Any:
     return tf.while_loop(condition, body, values, parallel_iterations=1)
 
@@ -252,8 +257,9 @@ def _variable(value: tf.Tensor) -> tf.Tensor:
     handle = tf.raw_ops.VarHandleOp(
         dtype=value.dtype, shape=value.shape, shared_name=functions.ANONYMOUS
     )
-    tf.raw_ops.AssignVariableOp(resource=handle, value=value)
-    return handle
+    filled = tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    with tf.control_dependencies([filled]):  # a gradient's graph orders nothing by itself
+        return tf.identity(handle)
 
 
 def _dimensions(slot: Slot) -> tf.Tensor:

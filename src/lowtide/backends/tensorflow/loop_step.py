@@ -190,12 +190,12 @@ def _describe(concrete: Any, found: _Found, count: int, items: int) -> Traced:
     graph = concrete.graph
     counter, *arguments = concrete.inputs[: 1 + count + items]
     groups: dict[str, list[tuple[tf.Tensor, Slot]]] = {"written": [], "read": [], "closed": []}
-    writers = list(_writers(counter))
+    writers = list(writers_of(counter))
     for outer, inner in zip(
         concrete.captured_inputs, concrete.inputs[1 + count + items :], strict=True
     ):
         if behind := inner.dtype == tf.resource and private.resource_spec(inner):
-            own = list(_writers(inner))
+            own = list(writers_of(inner))
             writers += own
             slot = Slot(_port(inner), tf.TensorSpec(behind[1], behind[0]))
             groups["written" if own else "read"].append((outer, slot))
@@ -235,11 +235,11 @@ def _describe(concrete: Any, found: _Found, count: int, items: int) -> Traced:
     return Traced(step, written, read, closed, variables, found.draws, found.feeders, found.failure)
 
 
-def _writers(handle: tf.Tensor) -> Iterator[tf.Operation]:
+def writers_of(handle: tf.Tensor) -> Iterator[tf.Operation]:
     for op in handle.consumers():
         for position in (p for p, tensor in enumerate(op.inputs) if tensor is handle):
             if op.type in ("Identity", "IdentityN"):
-                yield from _writers(op.outputs[position])
+                yield from writers_of(op.outputs[position])
             elif not nodes.only_reads(op.node_def, position):
                 yield op
 

@@ -1,5 +1,6 @@
 """The protocol for loops, on TensorFlow."""
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -22,10 +23,10 @@ from lowtide.backends.tensorflow.arguments import is_variable
 from lowtide.backends.tensorflow.capture import bounded_function
 from lowtide.backends.tensorflow.disk_calls import swap_errors
 from lowtide.backends.tensorflow.loop_memory import Figures, figures
-from lowtide.backends.tensorflow.loop_programs import Layout, Programs
-from lowtide.backends.tensorflow.loop_step import Step, Traced, trace_step
+from lowtide.backends.tensorflow.loop_programs import Layout, Programs, empty_variable
+from lowtide.backends.tensorflow.loop_step import Step, Traced, trace_step, writers_of
 from lowtide.backends.tensorflow.loop_stores import pack, unpack
-from lowtide.errors import UnsupportedError
+from lowtide.errors import LowtideWarning, UnsupportedError
 from lowtide.planning.loops import LoopPlan
 
 _CAPACITY = 32
@@ -58,6 +59,11 @@ def converted(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def scan(loop: Loop, choose: Chooser) -> Scanned:
     eager = tf.executing_eagerly()
+    if not eager and private.is_compiling():
+        if tapes.will_differentiate():
+            message = "lowtide: under XLA a loop saves no memory. Pass jit_compile=False."
+            warnings.warn(message, LowtideWarning, stacklevel=2)
+        return plain_scan(loop)
     if (
         tapes.is_running_again()
         or private.any_accumulator()
@@ -99,7 +105,8 @@ def plain_scan(loop: Loop) -> Scanned:
         tf.TensorArray(y.spec.dtype, length, element_shape=y.spec.shape, infer_shape=False)
         for y in ys
     ]
-    _, carry, lists = tf.while_loop(lambda at, *_: at < length, body, (0, list(loop.init), lists))
+    begun = 0, list(loop.init), lists
+    _, carry, lists = tf.while_loop(lambda *_: True, body, begun, maximum_iterations=length)
     return Scanned(carry, [items.concat() if rows else items.stack() for items in lists])
 
 
@@ -114,6 +121,19 @@ def results_only(fn: Callable[..., list[tf.Tensor]], tensors: Sequence[tf.Tensor
     return functions.leading_to(concrete, results)(inputs)
 
 
+def changed_so_far() -> list[str]:
+    graph = tf.compat.v1.get_default_graph()
+    handles = [(outer, inner) for outer, inner in graph.captures if inner.dtype == tf.resource]
+    written = [outer for outer, inner in handles if next(writers_of(inner), None)]
+    return _names(private.variables_so_far(graph), written)
+
+
+def _names(variables: Sequence[tf.Variable], handles: Sequence[tf.Tensor]) -> list[str]:
+    """Seeds, which are integers, are left out."""
+    chosen = set(map(id, handles))
+    return [v.name for v in variables if id(v.handle) in chosen and v.dtype.is_floating]
+
+
 class _Call:
     """One loop, as a pure function of tensors: variables are read before and assigned after."""
 
@@ -125,7 +145,6 @@ class _Call:
         self._programs, measure = _programs_for(traced.step, layout)
         self._planned = partial(_planned, measure, choose)
         self._eager = tf.executing_eagerly()
-        self._moves: tf.Tensor | None = None
         self._plan: tuple[LoopPlan, Figures] | None = None
 
     def forward(self) -> Scanned:
@@ -141,12 +160,12 @@ class _Call:
         stores = bool(step.gradients) and (loop.expects_gradient or tapes.will_differentiate())
         if stores:
             self._check_repeatable()
-        moves = self._chosen_moves() if stores else tf.constant([], tf.int32)
+        self._stores = stores
+        self._moves = moves = self._chosen_moves() if stores else tf.constant([], tf.int32)
         *outputs, self._variable = self._run(self._programs.forward(stores), moves, [])
         if not self._eager:
             call = self._variable.op
             self._annotate(call, forward=True)
-            private.describe_as_scalar(self._variable)
             private.set_gradient(call, lambda op, *_: [None] * len(op.inputs))
             if private.enclosing_function(call.graph) is not call.graph:
                 self._variable = pack([self._variable])  # a while_loop cannot save a bare handle
@@ -165,9 +184,7 @@ class _Call:
             with tf.control_dependencies(updates):
                 self._results = list(map(tf.identity, self._results))
         results = self._attached()
-        handles = set(map(id, traced.written))
-        changed = [variable.name for variable in traced.variables if id(variable.handle) in handles]
-        return Scanned(results[:count], results[count:], changed)
+        return Scanned(results[:count], results[count:], _names(traced.variables, traced.written))
 
     def _attached(self) -> list[tf.Tensor]:
         seeded = [index for index, seed in enumerate(self._step.seeds) if seed]
@@ -207,10 +224,11 @@ class _Call:
             return {}
         seeds = [tf.convert_to_tensor(upstream.get(i, r)) for i, r in enumerate(self._results)]
         function = self._programs.backward(live)
-        variable = self._variable
+        moves = self._moves if self._stores else self._chosen_moves()
+        variable = self._variable if self._stores else empty_variable()
         if variable.dtype == tf.variant:
             (variable,) = unpack(variable, [tf.TensorSpec([], tf.resource)])
-        gradients = self._run(function, self._chosen_moves(), [variable, *seeds])
+        gradients = self._run(function, moves, [variable, *seeds])
         if not self._eager:
             self._annotate(gradients[0].op, forward=False)
         tape.forbid_gradient(gradients, [*inputs, *seeds], _no_second_order)
@@ -223,17 +241,13 @@ class _Call:
 
     def _chosen_moves(self) -> tf.Tensor:
         """Where a size is open, as the batch's is under a plain `fit`, planning waits for it."""
-        if self._moves is not None:
-            return self._moves
         length, shapes = tf.get_static_value(self._length), [t.shape for t in self._arguments]
         if length is not None and all(shape.is_fully_defined() for shape in shapes):
             self._plan = self._planned(int(length), tuple(map(tuple, shapes)))
-            self._moves = tf.constant(self._plan[0].moves, tf.int32)
-        else:
-            plan = partial(_moves_at_run_time, lru_cache(_CAPACITY)(self._planned))
-            sizes = [self._length, *map(tf.shape, self._arguments)]
-            self._moves = tf.numpy_function(plan, sizes, tf.int32, stateful=False)
-        return self._moves
+            return tf.constant(self._plan[0].moves, tf.int32)
+        plan = partial(_moves_at_run_time, lru_cache(_CAPACITY)(self._planned))
+        sizes = [self._length, *map(tf.shape, self._arguments)]
+        return tf.numpy_function(plan, sizes, tf.int32, stateful=False)
 
     def _annotate(self, call: tf.Operation, forward: bool) -> None:
         """Tell an enclosing plan what the call takes, which its loops do not show."""

@@ -23,6 +23,7 @@ from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import op_callbacks, op_def_registry, ops, random_seed
 from tensorflow.python.grappler import cluster, item, tf_optimizer
 from tensorflow.python.ops import (
+    control_flow_util,
     gradients_util,
     handle_data_util,
     resource_variable_ops,
@@ -52,13 +53,6 @@ def resource_spec(handle: tf.Tensor) -> tuple[int, Any] | None:
     if data is None or len(data.shape_and_type) != 1:
         return None
     return data.shape_and_type[0].dtype, data.shape_and_type[0].shape
-
-
-def describe_as_scalar(handle: tf.Tensor) -> None:
-    """An outer tape makes up a zero gradient for each handle, and cannot for a variant's."""
-    handle_data_util.set_handle_data(
-        handle, handle_data_util.create_handle_data(tf.TensorShape([]), tf.float32)
-    )
 
 
 def function_config() -> Any:
@@ -154,6 +148,11 @@ def enclosing_function(graph: tf.Graph) -> tf.Graph:
 
 def set_attribute(op: tf.Operation, name: str, value: Any) -> None:
     op._set_attr(name, value)
+
+
+def is_compiling() -> bool:
+    """Whether the graph that is being traced will go through XLA."""
+    return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
 
 
 def is_saving() -> bool:
