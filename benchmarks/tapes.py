@@ -1,6 +1,10 @@
-"""Eager tapes: a subclassed 16-block model, and a loop that feeds a model its own output."""
+"""Eager tapes: a subclassed 16-block model, and a loop that feeds a model its own output.
+
+python benchmarks/tapes.py [blocks] [loop]
+"""
 
 import statistics
+import sys
 
 import keras
 import tensorflow as tf
@@ -8,8 +12,6 @@ import zoo
 from harness import MIB
 
 import lowtide
-
-ROUNDS = 5
 
 
 def stepper(model, forward, x):
@@ -21,13 +23,13 @@ def stepper(model, forward, x):
     return step
 
 
-def compare(title, steps):
+def compare(title, steps, rounds=5):
     """The first is the plain model. The first round checks gradients and is not timed."""
     gradients = {
         name: tf.concat([tf.reshape(g, [-1]) for g in step()], 0) for name, step in steps.items()
     }
     measured = {name: [] for name in steps}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, step in steps.items():
             with lowtide.measure() as measurement:
                 step()
@@ -64,7 +66,7 @@ def blocks():
         "checkpoint(model)": step(prepare=lowtide.checkpoint),
         'limit(model, "300MiB")': step(prepare=lambda model: lowtide.limit(model, "300MiB")),
     }
-    compare("16 blocks of Conv, BatchNorm and Dropout, 16x64x64", steps)
+    compare("16 blocks of Conv, BatchNorm and Dropout, 16x64x64", steps, rounds=7)
 
 
 def loop():
@@ -87,9 +89,9 @@ def loop():
         "plain": stepper(model(), rollout, y),
         'limit(model, "100MiB")': stepper(limited, rollout, y),
     }
-    compare("200 calls under one tape, batch 512", steps)
+    compare("200 calls under one tape, batch 512", steps, rounds=1)
 
 
 if __name__ == "__main__":
-    blocks()
-    loop()
+    for name in sys.argv[1:] or ("blocks", "loop"):
+        {"blocks": blocks, "loop": loop}[name]()

@@ -35,6 +35,9 @@ _IN_PLACE = _TRANSCENDENTAL | _names(
 _REDUCTIONS = _names("Sum Mean Prod Max Min All Any EuclideanNorm")
 _SHAPE_ONLY = _names("Shape ShapeN Size Rank ZerosLike OnesLike")
 
+SLOW_WHEN_FUSED = _names("Tanh Sigmoid")
+"""Inside oneDNN's product these can take as long as the product. Apart, they work in place."""
+
 _IM2COL_BYTES = 30 * 2**20
 _ONEDNN_TYPES = (1, 14)  # float32 and bfloat16
 

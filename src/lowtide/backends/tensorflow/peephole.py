@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from lowtide.backends.tensorflow.kernels import SLOW_WHEN_FUSED
 from lowtide.backends.tensorflow.nodes import Body, Node, Port, attribute_type
 from lowtide.backends.tensorflow.shapes import Dims, is_known
 from lowtide.graph.dependencies import depth_first
 
 _BROADCASTING = {"Mul", "RealDiv", "AddV2", "Sub"}
 _SIGN_ONLY = {"ReluGrad", "LeakyReluGrad"}
-_SLOW_WHEN_FUSED = {b"Tanh", b"Sigmoid"}
 _HIGHEST_RANK = 5  # of a broadcast that the kernels implement
 _WORTHWHILE_ELEMENTS = 8192
 
@@ -114,9 +114,8 @@ class _Editor:
         return _node(node, node.name, "BroadcastTo", [small, target], Tidx=attribute_type(tf.int32))
 
     def _activation_apart(self, node: Node) -> Node:
-        """Inside oneDNN's product a tanh can take as long as the product. Apart, it is in place."""
         *fused, activation = node.proto.attr["fused_ops"].list.s
-        if activation not in _SLOW_WHEN_FUSED or not fused:
+        if activation.decode() not in SLOW_WHEN_FUSED or not fused:
             return node
         product = _node(node, f"{node.name}/product", node.op, node.inputs, **node.proto.attr)
         product.proto.attr["fused_ops"].list.s[:] = fused

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from lowtide.backends.tensorflow import draws, nodes, private
 from lowtide.backends.tensorflow.functions import Assembler, box, copy_nodes
+from lowtide.backends.tensorflow.kernels import SLOW_WHEN_FUSED
 from lowtide.backends.tensorflow.loop_step import Slot, Step
 from lowtide.backends.tensorflow.nodes import Node, Port, attribute_type, new_node
 
@@ -134,7 +135,13 @@ class StepFunctions:
             tensors[slot.port] = f"{assembler.add(ready, [handle], [filled]).name}:output:0"
         carry = step.results[: len(step.carry)]
         needed = step.needed_for([*effects, *(slot.port[0] for slot in (*carry, *extras))])
-        copy_nodes(assembler, needed, tensors)
+        for node in needed:
+            if node.op in SLOW_WHEN_FUSED:
+                apart = new_node("apart", "Identity", T=node.proto.attr["T"])
+                apart.attr["_grappler_do_not_remove"].b = True
+                name = assembler.add(apart, [tensors[node.inputs[0]]]).name
+                tensors[node.inputs[0]] = f"{name}:output:0"
+            copy_nodes(assembler, [node], tensors)
         for name in effects:
             assembler.require(tensors[name, -1])
         for slot in carry:
