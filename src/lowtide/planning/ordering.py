@@ -49,9 +49,7 @@ def order_with_updates_last(graph: Graph) -> tuple[list[int], int]:
     before = _with_readers_before_writers(graph)
     closing = closing_operations(graph, before)
     order = _frugal_order(graph, before, closing)
-    # An update that the rest of the step reads, as a GAN's first is, cannot wait.
-    updates = closing | {i for i, op in enumerate(graph.ops) if op.writes and op.backward}
-    return order, next((p for p, index in enumerate(order) if index in updates), len(order))
+    return order, next((p for p, index in enumerate(order) if index in closing), len(order))
 
 
 def _frugal_order(graph: Graph, before: list[list[int]], closing: set[int]) -> list[int]:

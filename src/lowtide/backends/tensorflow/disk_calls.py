@@ -127,5 +127,5 @@ def swap_errors() -> Iterator[None]:
         tf.constant(0)  # freeing any tensor lets go of the arrays that dead ones had wrapped
         transfers.settle()
         if found := re.search(r"SwapError: (.*)", error.message):
-            raise SwapError(f"{found[1]} The step stopped before its updates.") from None
+            raise SwapError(f"{found[1]} The step stopped before its last updates.") from None
         raise
