@@ -4,8 +4,19 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from test_scan import added_by, each_mode, run
-from tf_helpers import ROWS, WIDTH, assert_same, batch, compiled, precision, sgd, stack, state
+from test_scan import each_mode, run
+from tf_helpers import (
+    ROWS,
+    WIDTH,
+    added_by,
+    assert_same,
+    batch,
+    compiled,
+    precision,
+    sgd,
+    stack,
+    state,
+)
 
 import lowtide
 

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from fault_cases import CASES, unwrapped
 from test_tape_faults import draws_statefully, train
-from tf_helpers import assert_same, run_python, sgd, state
+from tf_helpers import added_by, assert_same, run_python, sgd, state
 
 import lowtide
 from lowtide import structure
@@ -179,14 +179,6 @@ def wide_step(graph, **options):
         return tape.gradient(loss, model.trainable_variables)
 
     return tf.function(step) if graph else step
-
-
-def added_by(step):
-    step()
-    gc.collect()
-    with lowtide.measure() as measured:
-        step()
-    return measured
 
 
 @each_mode

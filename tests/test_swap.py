@@ -15,7 +15,7 @@ import keras
 import psutil
 import pytest
 import tensorflow as tf
-from tf_helpers import ROWS, WIDTH, assert_same, batch, compiled, run_python, stack, state
+from tf_helpers import ROWS, WIDTH, added_by, assert_same, batch, compiled, run_python, stack, state
 
 import lowtide
 from lowtide.storage import transfers
@@ -39,19 +39,11 @@ def taped(forward, model):
     return tape.gradient(loss, model.trainable_variables)
 
 
-def measured(step):
-    step()
-    gc.collect()
-    with lowtide.measure() as measurement:
-        step()
-    return measurement
-
-
 def test_swapping_alone_keeps_the_budget_and_repeats_nothing(library, tmp_path):
     plain, model = (compiled(library, depth=DEPTH) for _ in range(2))
     lowtide.limit(model, 8 * ACTIVATION, swap=tmp_path, recompute=False)
     report = lowtide.explain(model, X, Y)
-    before, after = (measured(lambda m=m: m.train_on_batch(X, Y)) for m in (plain, model))
+    before, after = (added_by(lambda m=m: m.train_on_batch(X, Y)) for m in (plain, model))
     assert_same(state(model), state(plain))
     assert report.resident + after.added <= 8 * ACTIVATION < before.added / 2
     assert report.recomputed == 0
@@ -67,7 +59,7 @@ def test_under_a_tape(entry, graph, tmp_path):
     forward = entry(model, budget, swap=tmp_path, recompute=False)
     step = (tf.function if graph else lambda fn: fn)(lambda: taped(forward, model))
     assert_same(step(), expected)
-    measurement = measured(step)
+    measurement = added_by(step)
     assert measurement.added <= budget < measurement.swapped
 
 
@@ -85,7 +77,7 @@ def test_with_cuts_it_is_the_cut_tensors_that_are_swapped(tmp_path):
     plain, model = (compiled(keras, depth=DEPTH) for _ in range(2))
     cuts = [model.layers[index].name for index in (3, 7, 11)]
     lowtide.limit(model, None, cuts=cuts, swap=tmp_path)
-    _, after = (measured(lambda m=m: m.train_on_batch(X, Y)) for m in (plain, model))
+    _, after = (added_by(lambda m=m: m.train_on_batch(X, Y)) for m in (plain, model))
     assert_same(state(model), state(plain))
     assert after.swapped in (2 * ACTIVATION, 3 * ACTIVATION)  # the last may be needed at once
 

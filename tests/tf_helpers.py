@@ -1,5 +1,6 @@
 """Small models, and comparisons with the plain framework."""
 
+import gc
 import inspect
 import os
 import re
@@ -10,6 +11,8 @@ from contextlib import contextmanager
 
 import numpy as np
 import tensorflow as tf
+
+import lowtide
 
 # An activation of ROWS x WIDTH is large enough to be planned and for the allocator to count it.
 ROWS, FEATURES, WIDTH = 4096, 8, 32
@@ -87,6 +90,15 @@ def assert_same(actual, expected, tolerance=1e-4):
         # The floor covers results that are zero but for rounding, such as a bias before a norm.
         allowed = tolerance * max(np.abs(wanted).max(initial=0), 1e-2)
         np.testing.assert_allclose(got, wanted, 0, allowed, equal_nan=False, err_msg=str(path))
+
+
+def added_by(step):
+    """The measurement of a second run, when tracing and planning are over."""
+    step()
+    gc.collect()
+    with lowtide.measure() as measured:
+        step()
+    return measured
 
 
 def status_lines(capsys):

@@ -27,6 +27,7 @@ from lowtide.transforms.function import PlannedFunction
 from lowtide.transforms.options import Options
 from lowtide.transforms.plans import Entry
 from lowtide.transforms.pressure import traced_with
+from lowtide.transforms.tracing import setting
 
 _INSTEAD = {
     True: "The model's call is sliced instead, which is exact too but runs the forward pass twice.",
@@ -82,10 +83,8 @@ class _Sliced(Decision):
     def program(self, stream: int) -> Program:
         import tensorflow as tf
 
-        full, last = (
-            part.program(2 * stream + i)
-            for i, part in enumerate(self.slices[:1] + self.slices[-1:])
-        )
+        gathers = [part.program(2 * stream + i) for i, part in enumerate(self.slices)]
+        full, last = gathers[0], gathers[-1]
         update, counts = self.update.program(stream), self.counts and self.counts.program(stream)
         rows, size, clear = self.rows, self.size, self.clear
 
@@ -201,7 +200,7 @@ class AccumulatingStep(PlannedFunction):
         for fn, arguments, its_options in jobs:
             part = PlannedFunction(tf.autograph.experimental.do_not_convert(fn), its_options)
             try:
-                with _left_whole():
+                with setting(slices_itself, True):
                     decisions.append(
                         part.decide(
                             backend, backend.bind(arguments, {}), its_options, warn, granted
@@ -231,10 +230,8 @@ class AccumulatingStep(PlannedFunction):
 
         def note(_: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             result = call(*args, **kwargs)
-            survey.terms, survey.calls_model = (
-                [],
-                True,
-            )  # a trace that creates variables is made twice
+            survey.terms.clear()  # a trace that creates variables is made twice
+            survey.calls_model = True
             survey.stateful = layers_with_state(backends.loops().changed_so_far())
             survey.adds_losses = any(
                 getattr(*losses_slot(layer)) and not getattr(layer, "activity_regularizer", None)
@@ -247,7 +244,7 @@ class AccumulatingStep(PlannedFunction):
             return 1
 
         with (
-            _left_whole(),
+            setting(slices_itself, True),
             weighed(model, collect),
             calls_wrapped([model], note),
             self._parts.noting_gradients(),
@@ -284,12 +281,3 @@ def _best(
     if not found:
         raise min(errors, key=lambda error: error.minimum)
     return min(found, key=lambda decision: decision.cost if limit else decision.peak)
-
-
-@contextmanager
-def _left_whole() -> Iterator[None]:
-    token = slices_itself.set(True)
-    try:
-        yield
-    finally:
-        slices_itself.reset(token)

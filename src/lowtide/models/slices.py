@@ -57,6 +57,8 @@ class Parts:
         """Add the gradients of `rows` rows, in a batch whose other slices have `size`."""
         import tensorflow as tf
 
+        whole = training.rows_in(data)
+
         def cut(leaf: Any) -> Any:
             part = None if leaf is None else leaf[start : start + rows]
             return (
@@ -67,19 +69,13 @@ class Parts:
 
         def weigh(term: Term) -> Any:
             if term.kind == "counted":
-                return tf.math.divide_no_nan(term.count, next(totals)) * (
-                    training.rows_in(data) / rows
-                )
-            return tf.constant(
-                training.rows_in(data) / rows if term.kind == "sum" else 1, tf.float64
-            )
+                return tf.math.divide_no_nan(term.count, next(totals)) * (whole / rows)
+            return tf.constant(whole / rows if term.kind == "sum" else 1, tf.float64)
 
         def add(pairs: Any, **_: Any) -> None:
             for gradient, weight in pairs:
                 if gradient is not None:
-                    self._sums.add(
-                        weight, gradient, rows / size, (start, rows, training.rows_in(data))
-                    )
+                    self._sums.add(weight, gradient, rows / size, (start, rows, whole))
 
         totals = iter(counts)
         logs = self._step(tf.nest.map_structure(cut, data), weigh, add)

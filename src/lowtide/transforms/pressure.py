@@ -3,13 +3,14 @@
 The step is traced again, with loops that repeat more and hold less, until a plan fits.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
 from lowtide.planning.loops import MOST_REPEATS
+from lowtide.transforms.tracing import setting
 
 Traced = TypeVar("Traced")
 
@@ -35,11 +36,8 @@ def allowed_repeats() -> int | None:
 def traced_with(repeats: int, trace: Callable[[], Traced]) -> tuple[Traced, bool]:
     """Also says whether any loop asked."""
     pressure = _Pressure(repeats)
-    token = _current.set(pressure)
-    try:
+    with setting(_current, pressure):
         return trace(), pressure.felt
-    finally:
-        _current.reset(token)
 
 
 def levels(budget_kind: str) -> tuple[int, ...]:
@@ -56,10 +54,5 @@ def cap_enclosing_loop(room: int) -> None:
         caps.append(room)
 
 
-@contextmanager
-def collecting_caps(caps: list[int]) -> Iterator[None]:
-    token = _caps.set(caps)
-    try:
-        yield
-    finally:
-        _caps.reset(token)
+def collecting_caps(caps: list[int]) -> AbstractContextManager[None]:
+    return setting(_caps, caps)

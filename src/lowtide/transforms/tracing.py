@@ -1,8 +1,11 @@
 """Whether this thread is tracing something that will be planned as a whole."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from typing import TypeVar
+
+Value = TypeVar("Value")
 
 _planning = ContextVar("planning", default=False)
 
@@ -12,10 +15,14 @@ def is_planning() -> bool:
     return _planning.get()
 
 
+def planning() -> AbstractContextManager[None]:
+    return setting(_planning, True)
+
+
 @contextmanager
-def planning() -> Iterator[None]:
-    token = _planning.set(True)
+def setting(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _planning.reset(token)
+        variable.reset(token)
