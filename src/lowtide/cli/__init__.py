@@ -1,44 +1,53 @@
-"""The lowtide command."""
+"""The lowtide command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import importlib
+import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import lowtide
-from lowtide.budget import parse_budget
+from lowtide.cli.noise import frameworks_muted
 from lowtide.errors import LowtideError
+from lowtide.notices import say
+
+_COMMANDS = {
+    "gradients": "write d(output)/d(input) of a model for every row of a data set",
+    "demo": "train a DenseNet, plain and then within a budget",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="lowtide", description=lowtide.__doc__)
-    parser.add_argument("--version", action="version", version=f"lowtide {lowtide.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="train a DenseNet, plain and then within a budget")
-    demo.add_argument("--budget", type=_budget, default="20%", help="default: %(default)s")
-    demo.add_argument("--steps", type=_steps, default=24, help="default: %(default)s")
-    arguments = parser.parse_args(argv)
-
-    from lowtide.cli.demo import run_demo
-
+    words = sys.argv[1:] if argv is None else argv
+    arguments = _parser(words).parse_args(words)
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # its allocator is the one with a meter
     try:
-        run_demo(arguments.budget, arguments.steps)
-    except LowtideError as error:
-        print(f"lowtide: {error}", file=sys.stderr)
+        with nullcontext() if arguments.debug else frameworks_muted():
+            arguments.run(arguments)
+    except (LowtideError, ValueError, TypeError, OSError, MemoryError) as error:
+        if arguments.debug:
+            raise
+        say(f"error: {str(error) or type(error).__name__}")
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
 
 
-def _budget(text: str) -> str:
-    try:
-        parse_budget(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-    return text
-
-
-def _steps(text: str) -> int:
-    if not text.isdecimal() or int(text) < 2:
-        raise argparse.ArgumentTypeError(f"give a whole number of 2 or more, not {text!r}")
-    return int(text)
+def _parser(words: Sequence[str]) -> argparse.ArgumentParser:
+    """Only the command that `words` name is imported, so that help comes at once."""
+    parser = argparse.ArgumentParser(prog="lowtide", description=lowtide.__doc__)
+    parser.add_argument("--version", action="version", version=f"lowtide {lowtide.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    chosen = next((word for word in words if word in _COMMANDS), None)
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name == chosen:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.add_argument(
+                "--debug", action="store_true", help="show tracebacks and the frameworks' logs"
+            )
+            command.set_defaults(run=module.run)
+    return parser

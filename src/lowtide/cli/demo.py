@@ -1,6 +1,6 @@
 """`lowtide demo`: the same DenseNet trained twice on handwritten digits."""
 
-import importlib.util
+import argparse
 import os
 import statistics
 from dataclasses import dataclass
@@ -10,7 +10,8 @@ import numpy as np
 
 import lowtide
 from lowtide.budget import format_bytes
-from lowtide.errors import UnsupportedError
+from lowtide.cli import values
+from lowtide.extras import require
 
 _BATCH = 32
 _ZOOM = 6  # the digits are 8x8
@@ -25,14 +26,15 @@ class _Run:
     losses: list[float]
 
 
-def run_demo(budget: str, steps: int) -> None:
-    if not all(importlib.util.find_spec(name) for name in ("tensorflow", "keras", "sklearn")):
-        raise UnsupportedError(
-            "the demo needs TensorFlow and scikit-learn: pip install tensorflow scikit-learn"
-        )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--budget", type=values.budget, default="20%", help="default: %(default)s")
+    parser.add_argument("--steps", type=values.count(2), default=24, help="default: %(default)s")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    budget, steps = arguments.budget, arguments.steps
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")  # its allocator is the one with a meter
+    require("tensorflow", "tensorflow")
     batches = _digits(steps)
     side = batches[0][0].shape[1]
     print(f"A DenseNet on scikit-learn's digits at {side}x{side}, {steps} steps of {_BATCH}.")
@@ -44,9 +46,7 @@ def run_demo(budget: str, steps: int) -> None:
 
 
 def _digits(steps: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
+    digits = require("sklearn.datasets", "demo").load_digits()
     picks = np.random.default_rng(0).integers(len(digits.images), size=(steps, _BATCH))
     zoom = np.ones((1, _ZOOM, _ZOOM), "float32")
     return [
