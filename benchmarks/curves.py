@@ -13,7 +13,7 @@ import publish
 from harness import Contender, race
 
 RESULTS = Path(__file__).with_name("curves.json")
-ROUNDS = 5
+ROUNDS = 7
 
 # Budgets, and how many blocks the hand-tuned model recomputes as one.
 SWEEPS = {
@@ -21,7 +21,7 @@ SWEEPS = {
     "densenet-bc-100": (["30%", "16%"], [1]),
     "resnet50": (["75%", "50%", "35%"], [1]),
     "unet": (["75%", "50%", "35%"], [1]),
-    "transformer": (["75%", "50%", "35%", "31%"], [1]),
+    "transformer": (["75%", "50%", "34%", "31%"], [1]),
     "chain": (["24%", "21%"], [14]),
 }
 # Budgets with swap="disk": without recomputing, and with.

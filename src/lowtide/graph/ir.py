@@ -154,3 +154,11 @@ class Graph:
             op.scratch >= _SMALL_BYTES
             or any(self.large[v] for v in (*op.inputs, *op.outputs, *op.writes))
         )
+
+    @cached_property
+    def views(self) -> list[bool]:
+        return list(map(self.is_view, self.ops))
+
+    @cached_property
+    def paced(self) -> list[bool]:
+        return list(map(self.is_paced, self.ops))

@@ -167,7 +167,7 @@ class Ladder:
         schedule = overlapped(self.graph, schedule, link) if link else schedule
         simulation = simulate(self.graph, schedule, link)
         peak = max(simulation.peak, safe_peak(simulation) if self.graph.pooled else 0)
-        computed = [i for i in runs(schedule) if not self.graph.is_view(self.graph.ops[i])]
+        computed = [i for i in runs(schedule) if not self.graph.views[i]]
         return Plan(schedule, simulation, max(peak, least_peak), len(computed) - len(set(computed)))
 
 

@@ -26,7 +26,7 @@ def dataflow_order(graph: Graph) -> list[int]:
             waiting[index] -= 1
             if not waiting[index]:
                 # Executors run tiny kernels at once and queue the others.
-                (ready.append if graph.is_paced(graph.ops[index]) else ready.appendleft)(index)
+                (ready.append if graph.paced[index] else ready.appendleft)(index)
     return order
 
 
@@ -57,7 +57,7 @@ def _frugal_order(graph: Graph, before: list[list[int]], closing: set[int]) -> l
     milestones = [op.heavy or op.role == "sum" for op in graph.ops]
     depth, due = [0] * len(before), [-1] * len(before)
     for index, others in enumerate(before):
-        depth[index] = graph.is_paced(graph.ops[index]) + max((depth[o] for o in others), default=0)
+        depth[index] = graph.paced[index] + max((depth[o] for o in others), default=0)
         due[index] = index if milestones[index] else max((due[o] for o in others), default=-1)
     for others in before:
         others.sort(key=lambda other: -depth[other])
@@ -75,7 +75,7 @@ def _frugal_order(graph: Graph, before: list[list[int]], closing: set[int]) -> l
 
 def _burden(graph: Graph, order: list[int]) -> int:
     profile = simulate(graph, with_frees(graph, order)).profile
-    paced = (graph.is_paced(graph.ops[index]) for index in order)
+    paced = (graph.paced[index] for index in order)
     return sum(
         (held - graph.resident + _GRADIENT_SURCHARGE * gradients) ** 2
         for held, gradients, counts in zip(

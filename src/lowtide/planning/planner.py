@@ -1,5 +1,8 @@
 """Picks the plan for a budget."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 from lowtide.graph import Graph
@@ -13,6 +16,18 @@ from lowtide.planning.traffic import Swapping
 # Without spare memory even an idle link makes the step wait. Then the dearer price is tried.
 _EXPOSURES = (0.02, 0.6)
 _LITTLE_WAITING = 0.03
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """The search makes millions of tuples and no cycles, so looking for those only takes time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Planner:
@@ -35,11 +50,13 @@ class Planner:
         ]
 
     @cached_property
+    @_uncollected()
     def plain_peak(self) -> int:
         """The likely peak when the framework chooses the order."""
         simulation = simulate_plain(self.graph.plain)
         return likely_peak(simulation) if self.graph.pooled else simulation.peak
 
+    @_uncollected()
     def within(self, budget: int, progress: Progress | None = None) -> Plan | None:
         """The quickest plan found. Those that do not swap always take part."""
         plans = [plan for each in self._staying if (plan := each.within(budget, progress))]
@@ -51,6 +68,7 @@ class Planner:
                 break
         return min(plans, key=lambda plan: plan.simulation.cost, default=None)
 
+    @_uncollected()
     def smallest(self, progress: Progress | None = None) -> Plan:
         """The plan with the lowest peak."""
         plans = [ladder.smallest(progress) for ladder in (*self._staying, *self._swapping[:1])]

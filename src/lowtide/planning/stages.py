@@ -57,8 +57,8 @@ def make_stages(graph: Graph, recompute: Recompute, swapping: Swapping | None = 
     """Order `graph` and reduce it to its stages."""
     # A load can fail, so none may follow the first update.
     order, closing = order_with_updates_last(graph) if swapping else (frugal_order(graph), 0)
-    last_open = sum(graph.is_paced(graph.ops[index]) for index in order[:closing]) - 1
-    paced = [index for index in order if graph.is_paced(graph.ops[index])]
+    last_open = sum(graph.paced[index] for index in order[:closing]) - 1
+    paced = [index for index in order if graph.paced[index]]
     stage_of = {index: stage for stage, index in enumerate(paced)}
     maker = {
         value: stage
@@ -152,7 +152,7 @@ def expand(problem: Stages, runs: list[list[int]]) -> list[Step]:
     current: set[int] = set()
     views_of: dict[int, list[int]] = defaultdict(list)
     for index, op in enumerate(graph.ops):
-        if graph.is_view(op) and len(op.outputs) == 1 and not op.effect:
+        if graph.views[index] and len(op.outputs) == 1 and not op.effect:
             views_of[graph.root[op.outputs[0]]].append(index)
     lazy = {index for root, views in views_of.items() if root in problem.maker for index in views}
 

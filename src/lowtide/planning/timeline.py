@@ -12,6 +12,7 @@ from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,7 +55,8 @@ class Timeline:
         self.restore((list(range(0, n * n, n + 1) if keys is None else keys), []), undo=False)
 
     def keys(self) -> list[int]:
-        return [self.marked(key) for keys in self.runs for key in keys]
+        keys = list(chain.from_iterable(self.runs))
+        return list(map(self.marked, keys)) if self.loads else keys
 
     def marked(self, key: int) -> int:
         return ~key if key in self.loads else key

@@ -86,7 +86,7 @@ class Emitter:
         template = self.lowered.body.nodes[op.source].proto
         inputs = [self.tensors[value] for value in op.inputs]
         after = [*after, *self.awaited(index), *(self._checked if op.writes else ())]
-        paced = graph.is_paced(op)
+        paced = graph.paced[index]
         if paced and self.previous:
             gated = [p for p, value in enumerate(op.inputs) if graph.large[value]]
             if template.op == "MaxPoolGrad":
