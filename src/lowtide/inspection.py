@@ -4,13 +4,16 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 from lowtide.backends.protocol import Backend, Call
 from lowtide.budget import BudgetLike, parse_budget
+from lowtide.models.anatomy import anatomy_of
 from lowtide.models.limit import example_step
 from lowtide.models.training import is_model
 from lowtide.notices import Warner
+from lowtide.reports.details import with_curve, with_usage
 from lowtide.reports.report import Report
 from lowtide.transforms.comparison import Verification, compare
 from lowtide.transforms.decision import Decision
@@ -25,8 +28,8 @@ def explain(target: Any, /, *example: Any, budget: BudgetLike = _OWN, **keywords
     `example` is `x, y[, sample_weight]` for a compiled model, and the call's arguments for a
     function. `budget` replaces the target's own, which is "auto" if it has none.
     """
-    with _decided(target, example, keywords, budget, repeatable=False) as (_, decision, _):
-        return decision.report()
+    with decided(target, example, keywords, budget) as (_, decision, call):
+        return full_report(target, decision, call)
 
 
 def verify(
@@ -37,22 +40,48 @@ def verify(
     Arguments are as for `explain`. The plain step must fit, so use a small example: where it
     needs no plan, the smallest plan is checked instead. All variables are restored.
     """
-    with _decided(target, example, keywords, budget, repeatable=True) as (backend, decision, call):
+    with decided(target, example, keywords, budget, repeatable=True) as (backend, decision, call):
         if decision.is_plain:
             decision = replace(decision, plan=decision.planner.smallest(), limit=None)
         return compare(backend, decision, call)
 
 
+def full_report(target: Any, decision: Decision, call: Call) -> Report:
+    """Only inside `decided`, where the model has the optimizer that was traced."""
+    anatomy = anatomy_of(target) if is_model(target) else None
+    report = with_curve(decision.report(), decision.planner, decision.plain_cost)
+    planned = decision.planner.graph, decision.plan
+    return with_usage(report, decision.trace.graph, planned, len(call.tensors), anatomy)
+
+
 @contextmanager
-def _decided(
-    target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], budget: BudgetLike, repeatable: bool
+def decided(
+    target: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    budget: BudgetLike,
+    *,
+    repeatable: bool = False,
+    rows: int | None = None,
 ) -> Iterator[tuple[Backend, Decision, Call]]:
+    """With `rows`, it is for a batch like the example but that long, which is never made."""
     override = None if budget is _OWN else parse_budget(budget)
     with _as_function(target, args, kwargs) as (planned, args, kwargs):
         backend = planned.backend(args, kwargs)
         call = backend.bind(args, kwargs)
+        call = call if rows is None else _with_rows(call, rows)
         options = replace(planned.options, budget=override or planned.options.budget)
         yield backend, planned.decide(backend, call, options, Warner(), 0, repeatable), call
+
+
+def _with_rows(call: Call, rows: int) -> Call:
+    """Tracing reads only a tensor's shape and dtype."""
+    shapes = tuple((rows, *shape[1:]) for shape in call.shapes)
+    specs = [
+        SimpleNamespace(shape=type(tensor.shape)(shape), dtype=tensor.dtype)
+        for tensor, shape in zip(call.tensors, shapes, strict=True)
+    ]
+    return replace(call, shapes=shapes, tensors=specs)
 
 
 @contextmanager

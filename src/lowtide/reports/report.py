@@ -2,10 +2,14 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from lowtide.budget import format_bytes
+from lowtide.reports.page import as_fragment, as_page
+from lowtide.reports.parts import Breakdown, LargestBatch, LayerMemory, Point, Timeline
+from lowtide.reports.picture import as_picture
+from lowtide.reports.text import as_text
 
 FORMAT_VERSION = 1
 
@@ -37,37 +41,49 @@ class Report:
     """Seconds of a step in which computation stands still for a transfer."""
     microbatch: int | None = None
     """The rows in a slice, if there are any. Repeats and transfers are then a slice's."""
+    likely_peak: int | None = None
+    """What a measurement will probably show. `peak` also allows for an unlucky allocator."""
+    plain_breakdown: Breakdown | None = None
+    breakdown: Breakdown | None = None
+    """Of `likely_peak`."""
+    curve: tuple[Point, ...] = ()
+    """From the plain step down to the smallest plan."""
+    layers: tuple[LayerMemory, ...] = field(default=(), repr=False)
+    """Those that hold most come first."""
+    plain_timeline: Timeline | None = field(default=None, repr=False)
+    timeline: Timeline | None = field(default=None, repr=False)
+    subject: str = ""
+    largest_batch: LargestBatch | None = None
+    """Only `lowtide plan` looks for it."""
+
+    @property
+    def fits(self) -> bool:
+        """False only where `lowtide plan` shows the smallest plan instead of one that fits."""
+        return self.budget is None or self.peak <= self.budget
 
     def __str__(self) -> str:
-        moved = f"{format_bytes(self.swapped_out)} out, {format_bytes(self.swapped_in)} in"
-        rows = [
-            ("budget", "none" if self.budget is None else format_bytes(self.budget)),
-            ("plain peak", format_bytes(self.plain_peak)),
-            ("planned peak", format_bytes(self.peak) if self.planned else "the plain step fits"),
-            ("resident", f"{format_bytes(self.resident)} (weights, optimizer state, batch)"),
-            ("smallest budget", format_bytes(self.minimum)),
-            ("extra time", f"{self.extra_time:.0%}"),
-            (
-                "recomputed",
-                f"{self.recomputed:,} runs, in a step of {self.operations:,} operations",
-            ),
-            *[("swapped", f"{moved}, {self.waiting:.2f} s of waiting")] * bool(self.swapped_out),
-            *[("micro-batches", f"of {self.microbatch} rows")] * bool(self.microbatch),
-            *(("guessed", guess) for guess in self.guesses),
-        ]
-        lines = [f"  {label:<17}{text}" for label, text in rows]
-        return "\n".join(["lowtide plan (estimates; no step was run)", *lines])
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_fragment(self)
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=2)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the report as `.txt` or `.json`, by the ending of `path`."""
+        """Write the report as `.txt`, `.json` or `.html`, or its timeline as `.png` or `.svg`."""
         target = Path(path)
-        formats = {
-            ".txt": str(self),
-            ".json": json.dumps({"version": FORMAT_VERSION, **asdict(self)}, indent=2),
+        formats: dict[str, Callable[[], str | bytes]] = {
+            ".txt": self.__str__,
+            ".json": self.to_json,
+            ".html": lambda: as_page(self),
+            ".png": lambda: as_picture(self, "png"),
+            ".svg": lambda: as_picture(self, "svg"),
         }
         if target.suffix.lower() not in formats:
             raise ValueError(
                 f"Cannot tell a report format from {str(target)!r}. "
-                f"End the name with {' or '.join(formats)}."
+                f"End the name with one of {', '.join(formats)}."
             )
-        target.write_text(formats[target.suffix.lower()] + "\n", encoding="utf-8")
+        content = formats[target.suffix.lower()]()
+        target.write_bytes(content if isinstance(content, bytes) else f"{content}\n".encode())

@@ -1,0 +1,38 @@
+"""A model's layers and state as plain data, for reports."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from lowtide.models.scene import sublayers
+from lowtide.reports.owners import Anatomy, Layer
+
+
+def anatomy_of(model: Any) -> Anatomy:
+    """Call it after tracing, which is what builds the optimizer."""
+    optimizer = model.optimizer
+    state = getattr(optimizer, "variables", ())
+    return Anatomy(
+        name=model.name,
+        model=_layer(model),
+        weights=_bytes(model.weights),
+        optimizer_name=getattr(optimizer, "name", None) or getattr(optimizer, "_name", ""),
+        optimizer_state=_bytes(state() if callable(state) else state),
+    )
+
+
+def _layer(layer: Any) -> Layer:
+    children = sublayers(layer, recursive=False)
+    theirs = {id(weight) for child in children for weight in child.weights}
+    own = _bytes(weight for weight in layer.weights if id(weight) not in theirs)
+    return Layer(layer.__class__.__name__, own, {child.name: _layer(child) for child in children})
+
+
+def _bytes(variables: Iterable[Any]) -> int:
+    return sum(
+        math.prod(variable.shape)
+        * np.dtype(getattr(variable.dtype, "name", variable.dtype)).itemsize
+        for variable in variables
+    )

@@ -1,0 +1,77 @@
+"""What a report's charts show, as plain data."""
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from lowtide.reports.report import Report
+
+COLORS = {"plain": "#8a8f98", "planned": "#1587b8", "budget": "#d9480f"}
+
+_TICKS = 5
+_HEADROOM = 1.04
+_FAR = 2  # a budget this many times the peak would flatten the lines
+
+
+class Axis(NamedTuple):
+    label: str
+    ticks: list[float]
+    """From 0 to the end of the axis."""
+
+
+class Chart(NamedTuple):
+    title: str
+    x: Axis
+    y: Axis
+    lines: dict[str, list[tuple[float, float]]]
+    """By the keys of COLORS."""
+
+
+def timeline(report: "Report") -> Chart:
+    sides = {"plain": report.plain_timeline, "planned": report.planned and report.timeline}
+    name, unit = _unit(report)
+    lines = {
+        side: [
+            (100 * found.duration * index / (len(found.held) - 1), size / unit)
+            for index, size in enumerate(found.held)
+        ]
+        for side, found in sides.items()
+        if found
+    }
+    time = _axis("time, in % of the plain step", 100 * (1 + report.extra_time))
+    if budget := _visible_budget(report):
+        lines["budget"] = [(0, budget / unit), (time.ticks[-1], budget / unit)]
+    memory = _axis(f"memory in {name}", _HEADROOM * _most_memory(report) / unit)
+    return Chart("Memory over the step", time, memory, lines)
+
+
+def trade_off(report: "Report") -> Chart:
+    name, unit = _unit(report)
+    points = [(point.peak / unit, 100 * point.extra_time) for point in report.curve]
+    time = _axis("extra time in %", _HEADROOM * max([4.0, *(extra for _, extra in points)]))
+    lines = {"planned": points, "plain": [(report.plain_peak / unit, 0.0)]}
+    if budget := _visible_budget(report):
+        lines["budget"] = [(budget / unit, 0), (budget / unit, time.ticks[-1])]
+    memory = _axis(f"memory in {name}", _HEADROOM * _most_memory(report) / unit)
+    return Chart("Memory against time", memory, time, lines)
+
+
+def _visible_budget(report: "Report") -> int:
+    budget = report.budget or 0
+    return budget if budget <= _FAR * max(report.plain_peak, report.peak) else 0
+
+
+def _most_memory(report: "Report") -> int:
+    return max(report.plain_peak, report.peak, _visible_budget(report), 1)
+
+
+def _unit(report: "Report") -> tuple[str, int]:
+    power = min(3, int(math.log(_most_memory(report), 1024)))
+    return ("bytes", "KiB", "MiB", "GiB")[power], 1024**power
+
+
+def _axis(label: str, top: float) -> Axis:
+    magnitude = 10 ** math.floor(math.log10(top / _TICKS))
+    steps = (magnitude * factor for factor in (1, 2, 2.5, 5, 10))
+    step = next(step for step in steps if top / step <= _TICKS + 1)
+    return Axis(label, [round(step * index, 6) for index in range(math.ceil(top / step) + 1)])

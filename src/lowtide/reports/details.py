@@ -1,0 +1,97 @@
+"""Fills in where a step's memory goes, and what other budgets would cost."""
+
+from collections import Counter
+from dataclasses import replace
+
+from lowtide.graph import Graph
+from lowtide.planning.ladder import Plan
+from lowtide.planning.ordering import dataflow_order
+from lowtide.planning.planner import Planner
+from lowtide.planning.pool import likely_peak
+from lowtide.planning.schedule import with_frees
+from lowtide.planning.simulator import simulate
+from lowtide.reports.owners import Anatomy, Layer
+from lowtide.reports.parts import Breakdown, LayerMemory, Point, Timeline
+from lowtide.reports.report import Report
+from lowtide.reports.usage import Usage
+
+_SHARES = (0.6, 0.3, 0.1)  # of the way from the smallest plan's peak to the plain step's
+
+
+def with_usage(
+    report: Report,
+    graph: Graph,
+    planned: tuple[Graph, Plan | None],
+    arguments: int,
+    anatomy: Anatomy | None,
+) -> Report:
+    """`graph` is the whole step, whose first inputs are the call's `arguments` tensors."""
+    batch = sum(graph.footprint[value] for value in graph.inputs[:arguments])
+    plain = chosen = _unplanned(graph, anatomy)
+    likely = report.peak
+    part, plan = planned
+    if plan:
+        chosen = Usage(part, plan.schedule, plan.simulation, anatomy)
+        if part.pooled and report.peak == plan.peak:
+            likely = min(likely, likely_peak(plan.simulation))
+    elif report.planned:
+        chosen = _unplanned(part, anatomy)
+    duration = 1 + report.extra_time
+    return replace(
+        report,
+        likely_peak=likely,
+        plain_breakdown=_breakdown(plain, report.plain_peak, batch),
+        breakdown=_breakdown(chosen, likely, batch),
+        layers=_layers(plain, chosen),
+        plain_timeline=Timeline(1.0, plain.over_time(report.plain_peak)),
+        timeline=Timeline(duration, chosen.over_time(likely)),
+    )
+
+
+def with_curve(report: Report, planner: Planner, plain_cost: float) -> Report:
+    """The planner has already searched all the way down, so these plans only need finishing."""
+    points = [Point(report.plain_peak, 0.0), Point(report.peak, report.extra_time)]
+    if plain_cost and not report.microbatch:
+        least = planner.smallest()
+        span = max(0, report.plain_peak - least.peak)
+        plans = [least, *(planner.within(least.peak + int(span * share)) for share in _SHARES)]
+        points += [
+            Point(plan.peak, max(0.0, plan.simulation.cost / plain_cost - 1))
+            for plan in plans
+            if plan and plan.peak < report.plain_peak
+        ]
+    by_peak = {point.peak: point for point in reversed(points)}
+    return replace(report, curve=tuple(by_peak[peak] for peak in sorted(by_peak, reverse=True)))
+
+
+def _unplanned(graph: Graph, anatomy: Anatomy | None) -> Usage:
+    schedule = with_frees(graph.plain, dataflow_order(graph.plain))
+    return Usage(graph.plain, schedule, simulate(graph.plain, schedule), anatomy)
+
+
+def _breakdown(usage: Usage, peak: int, batch: int) -> Breakdown:
+    anatomy, resident = usage.anatomy, usage.graph.resident
+    variables = max(0, resident - batch)
+    weights = min(variables, anatomy.weights) if anatomy else variables
+    state = min(variables - weights, anatomy.optimizer_state) if anatomy else 0
+    activations = sum(tensor.size for tensor in usage.at_peak if tensor.is_activation)
+    gradients = sum(tensor.size for tensor in usage.at_peak) - activations
+    transient = [activations, gradients, usage.scratch_at_peak()]
+    # A compiler that fuses operations needs less than their sum.
+    scale = min(1.0, max(0, peak - resident) / max(1, sum(transient)))
+    parts = [weights, state, batch, *(int(size * scale) for size in transient)]
+    return Breakdown(*[*parts, peak - sum(parts)])
+
+
+def _layers(plain: Usage, chosen: Usage) -> tuple[LayerMemory, ...]:
+    known = plain.anatomy.layers() if plain.anatomy else {}
+    held: Counter[str] = Counter()
+    for tensor in plain.at_peak:
+        held[tensor.owner] += tensor.size
+    columns = held, chosen.kept(), chosen.recomputed(), chosen.swapped()
+    rows = []
+    for name in dict.fromkeys([*known, *(name for column in columns for name in sorted(column))]):
+        layer, sizes = known.get(name, Layer("", 0)), [column[name] for column in columns]
+        if layer.weights or any(sizes):
+            rows.append(LayerMemory(name, layer.kind, layer.weights, *sizes))
+    return tuple(sorted(rows, key=lambda row: -row.plain - row.weights))

@@ -1,0 +1,64 @@
+"""The parts of a report that are more than one number. Sizes are in bytes; all are estimates."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """What is in memory at the moment of a peak. The fields add up to that peak."""
+
+    weights: int
+    """For a function, all the variables and constants that it uses."""
+    optimizer_state: int
+    batch: int
+    activations: int
+    gradients: int
+    """Of activations and of weights, and what the optimizer makes of them."""
+    scratch: int
+    """What the running operation needs for itself."""
+    other: int
+    """Constants, and what the allocator is likely to add."""
+
+
+@dataclass(frozen=True)
+class LayerMemory:
+    """One layer, or a name scope that is no layer, such as the loss."""
+
+    name: str
+    kind: str
+    """The layer's class, or empty."""
+    weights: int
+    plain: int
+    """Its activations and gradients at the plain step's peak."""
+    kept: int
+    """Its activations that are in memory when the backward pass begins."""
+    recomputed: int
+    """Its activations that are made again, other than those that it needs only on the way."""
+    swapped: int
+
+
+@dataclass(frozen=True)
+class Point:
+    """A plan that exists: the budget that it needs, and its price."""
+
+    peak: int
+    extra_time: float
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The most memory held in each of many equal stretches of a step."""
+
+    duration: float
+    """The plain step takes 1."""
+    held: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class LargestBatch:
+    """The largest batches that were seen to fit the budget; 0 if not even one row does."""
+
+    plain: int
+    planned: int
+    extra_time: float
+    """Of the plan for `planned` rows."""

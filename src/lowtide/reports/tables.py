@@ -1,0 +1,97 @@
+"""A report as rows of words, which the text and the page lay out in their own ways."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, NamedTuple
+
+from lowtide.budget import format_bytes
+from lowtide.reports.parts import LargestBatch, LayerMemory
+
+if TYPE_CHECKING:
+    from lowtide.reports.report import Report
+
+TITLE = "lowtide plan (estimates; no step was run)"
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    labels: int = 1
+    """How many columns hold words. The others hold figures."""
+
+
+def summary(report: "Report") -> list[tuple[str, str]]:
+    peak = format_bytes(report.peak) if report.planned else "the plain step fits"
+    if report.likely_peak and report.likely_peak < report.peak:
+        peak = f"{peak} at most, likely {format_bytes(report.likely_peak)}"
+    budget = "none" if report.budget is None else format_bytes(report.budget)
+    moved = f"{format_bytes(report.swapped_out)} out, {format_bytes(report.swapped_in)} in"
+    return [
+        *[("step", report.subject)] * bool(report.subject),
+        ("budget", budget if report.fits else f"{budget}, too small; this is the smallest plan"),
+        ("plain peak", format_bytes(report.plain_peak)),
+        ("planned peak", peak),
+        ("resident", f"{format_bytes(report.resident)} (weights, optimizer state, batch)"),
+        ("smallest budget", format_bytes(report.minimum)),
+        ("extra time", f"{report.extra_time:.0%}"),
+        (
+            "recomputed",
+            f"{report.recomputed:,} runs, in a step of {report.operations:,} operations",
+        ),
+        *[("swapped", f"{moved}, {report.waiting:.2f} s of waiting")] * bool(report.swapped_out),
+        *[("micro-batches", f"of {report.microbatch} rows")] * bool(report.microbatch),
+        *(("guessed", guess) for guess in report.guesses),
+    ]
+
+
+def breakdown(report: "Report") -> Table:
+    sides = {"plain": report.plain_breakdown, "planned": report.planned and report.breakdown}
+    columns = {name: asdict(side) for name, side in sides.items() if side}
+    for sizes in columns.values():
+        sizes["total"] = sum(sizes.values())
+    rows = [
+        [part.replace("_", " "), *(_size(sizes[part]) for sizes in columns.values())]
+        for part in columns.get("plain", ())
+    ]
+    return Table("Memory at the peak", ["", *columns], rows)
+
+
+def layers(report: "Report", most: int | None = None) -> Table:
+    """With `most`, the other layers are added up in a last row."""
+    columns = {"weights": "weights", "plain": "at plain peak"}
+    columns |= {"kept": "kept", "recomputed": "recomputed"} if report.planned else {}
+    columns |= {"swapped": "swapped"} if report.swapped_out else {}
+
+    def row(name: str, kind: str, *group: LayerMemory) -> list[str]:
+        sizes = (sum(getattr(layer, column) for layer in group) for column in columns)
+        return [name, kind, *map(_size, sizes)]
+
+    shown = (
+        report.layers if most is None or len(report.layers) <= most + 1 else report.layers[:most]
+    )
+    rows = [row(layer.name, layer.kind, layer) for layer in shown]
+    if rest := report.layers[len(shown) :]:
+        rows.append(row(f"{len(rest):,} more", "", *rest))
+    return Table("Layers that hold most", ["layer", "class", *columns.values()], rows, labels=2)
+
+
+def curve(report: "Report") -> Table:
+    notes = {report.minimum: "smallest", report.peak: "this plan", report.plain_peak: "plain"}
+    rows = [
+        [notes.get(point.peak, ""), format_bytes(point.peak), f"{point.extra_time:.0%}"]
+        for point in report.curve
+    ]
+    return Table("Memory against time", ["", "budget", "extra time"], rows)
+
+
+def largest_batch(found: LargestBatch | None) -> Table:
+    sides = found and [("plain", found.plain, 0), ("with lowtide", found.planned, found.extra_time)]
+    rows = [
+        [name, *((f"{size:,}", f"{extra:.0%}") if size else ("none", "-"))]
+        for name, size, extra in sides or ()
+    ]
+    return Table("Largest batch that fits", ["", "rows", "extra time"], rows)
+
+
+def _size(count: int) -> str:
+    return format_bytes(count) if count else "-"
