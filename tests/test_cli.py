@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -15,12 +16,58 @@ def test_importing_loads_no_framework():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-@pytest.mark.parametrize("option", [["--budget", "lots"], ["--steps", "0"]])
-def test_bad_options(option, capsys):
+def without_frameworks(*words):
+    """Run the command as if no framework were installed."""
+    code = (
+        "import sys; sys.modules.update(dict.fromkeys(['tensorflow', 'keras', 'tf_keras', 'jax']));"
+        "from lowtide.cli import main; sys.exit(main())"
+    )
+    return subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("words", ["--help", "--version", "plan --help", "demo --help"])
+def test_help_needs_no_framework(words):
+    done = without_frameworks(*words.split())
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "lowtide" in done.stdout
+
+
+@pytest.mark.parametrize("words", ["demo", "plan ResNet50"])
+def test_a_missing_framework_is_answered_with_the_install_command(words):
+    done = without_frameworks(*words.split())
+    assert done.returncode == 1
+    assert re.fullmatch(r"lowtide: error: .* pip install tensorflow keras\n", done.stderr)
+
+
+def test_an_error_is_one_line_without_the_start_up_logs():
+    environment = {name: value for name, value in os.environ.items() if "TF_" not in name}
+    command = [sys.executable, "-m", "lowtide", "plan", "ResNet5"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert re.fullmatch(r"lowtide: error: .*Did you mean ResNet50.*\n", done.stderr)
+
+
+def test_debug_lets_the_exception_through():
+    with pytest.raises(FileNotFoundError):
+        main(["plan", "missing.keras", "--debug"])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "demo --budget lots",
+        "demo --steps 1",
+        "plan m.keras --batch-size 0",
+        "plan m.keras --input-shape None,3",
+        "plan m.keras --html no/such/folder.html",
+        "plan m.keras --html m.keras",
+    ],
+)
+def test_bad_options(words, capsys):
     with pytest.raises(SystemExit) as stop:
-        main(["demo", *option])
+        main(words.split())
     assert stop.value.code == 2
-    assert option[1] in capsys.readouterr().err
+    assert repr(words.split()[-1]) in capsys.readouterr().err
 
 
 def test_demo(capsys, monkeypatch):

@@ -13,6 +13,8 @@ from lowtide.errors import LowtideError
 from lowtide.notices import say
 
 _COMMANDS = {
+    "plan": "show where the memory of a training step goes and what would fit, without running it",
+    "verify": "run one plain and one planned step on random data, and compare the results",
     "gradients": "write d(output)/d(input) of a model for every row of a data set",
     "demo": "train a DenseNet, plain and then within a budget",
 }

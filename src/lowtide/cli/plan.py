@@ -1,0 +1,97 @@
+"""`lowtide plan`: where a training step's memory goes, what would fit, and at what price."""
+
+import argparse
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from lowtide.budget import BudgetLike
+from lowtide.cli import batches, step
+from lowtide.cli.step import Step
+from lowtide.errors import BudgetError
+from lowtide.inspection import decided, full_report
+from lowtide.models.random_batch import fixed_batch_size
+from lowtide.notices import say
+from lowtide.reports import tables
+from lowtide.reports.page import as_page
+from lowtide.reports.parts import LargestBatch
+from lowtide.reports.report import Report
+from lowtide.reports.text import aligned
+
+_ROWS = 32
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    step.add_arguments(parser, _ROWS)
+    add = parser.add_argument
+    add("--quick", action="store_true", help="skip the largest batch, which takes more traces")
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--html", type=_page, metavar="FILE", help="also write it as a page with charts")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """A budget that is too small is an error, but only after the report that says what is not."""
+    chosen, refusal = step.prepare(arguments), None
+    try:
+        report = _explained(chosen, arguments.budget)
+    except BudgetError as error:
+        refusal, report = error, replace(_explained(chosen, error.minimum), budget=error.budget)
+    if not arguments.json:
+        print(report, flush=True)
+    if not (arguments.quick or fixed_batch_size(chosen.model)):
+        report = replace(report, largest_batch=_largest_batch(chosen, report))
+        if not arguments.json:
+            print(f"\n{aligned(tables.largest_batch(report.largest_batch))}", flush=True)
+    if arguments.json:
+        print(report.to_json(), flush=True)
+    if arguments.html:
+        arguments.html.write_text(as_page(report) + "\n", encoding="utf-8")
+    if refusal:
+        raise refusal
+
+
+def _explained(chosen: Step, budget: BudgetLike) -> Report:
+    _announce(chosen.rows)
+    with decided(chosen.model, chosen.example(1), {}, budget, rows=chosen.rows) as (
+        _,
+        decision,
+        call,
+    ):
+        return replace(full_report(chosen.model, decision, call), subject=str(chosen))
+
+
+def _largest_batch(chosen: Step, report: Report) -> LargestBatch:
+    budget, split = report.budget or 0, report.plain_breakdown
+    fixed = split.weights + split.optimizer_state if split else 0
+    plain = {0: fixed, chosen.rows: report.plain_peak}
+    planned = {0: fixed, chosen.rows: report.minimum}
+    extra_time = {0: 0.0, chosen.rows: report.extra_time}
+
+    def sample(rows: int, plan: bool = True) -> None:
+        _announce(rows)
+        within = "min" if plan else "100%"
+        with decided(chosen.model, chosen.example(1), {}, within, rows=rows) as (_, decision, _):
+            plain[rows] = decision.plain_peak
+            if plan:
+                planned[rows] = decision.minimum()
+                best = decision.planner.within(budget) if planned[rows] <= budget else None
+                extra_time[rows] = replace(decision, plan=best).extra_time
+
+    most = batches.largest_sampled(planned, budget, sample)
+    most_plain = batches.largest_interpolated(plain, budget, lambda rows: sample(rows, plan=False))
+    return LargestBatch(most_plain, most, extra_time[most])
+
+
+def _announce(rows: int) -> None:
+    if sys.stderr.isatty():
+        say(f"tracing a batch of {rows:,}")
+
+
+def _page(text: str) -> Path:
+    """Checked before the wait, not after it."""
+    path = Path(text).expanduser()
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"name a file in a folder that exists, not {text!r}")
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise argparse.ArgumentTypeError(f"end the name with .html, unlike {text!r}")
+    return path
