@@ -16,6 +16,7 @@ from lowtide.errors import (
 
 if TYPE_CHECKING:
     from lowtide.inspection import explain, verify
+    from lowtide.models.callback import log_peak
     from lowtide.models.checkpoint import checkpoint
     from lowtide.models.cuts import cut
     from lowtide.models.limit import limit, unlimit
@@ -39,6 +40,7 @@ __all__ = [
     "explain",
     "function",
     "limit",
+    "log_peak",
     "measure",
     "microbatch",
     "scan",
@@ -53,6 +55,7 @@ _HOMES = {
     "explain": "inspection",
     "function": "transforms.function",
     "limit": "models.limit",
+    "log_peak": "models.callback",
     "measure": "transforms.measure",
     "microbatch": "models.loops",
     "scan": "models.loops",
