@@ -7,6 +7,7 @@ READY := $(VENV)/.installed
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal --backend jax
 
 lint: $(READY)
 	$(BIN)/ruff check .

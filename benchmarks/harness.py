@@ -6,17 +6,29 @@ busy moment hits them all. So every contender stays alive and steps when it is t
 
 import contextlib
 import io
+import itertools
 import math
 import multiprocessing
 import os
 import re
 import statistics
+import threading
 import time
 from dataclasses import dataclass, field
+from unittest import mock
+
+import numpy as np
 
 MIB = 2**20
 UNMETERED = 256 * 1024
 """The allocator does not count smaller tensors, so small weights are added to its figure."""
+
+# JAX's CPU allocator keeps no figures. The system's are right if freed memory goes back to it.
+ENVIRONMENTS = {
+    "tensorflow": {"KERAS_BACKEND": "tensorflow"},
+    "jax": {"KERAS_BACKEND": "jax", "MALLOC_MMAP_THRESHOLD_": "65536"},
+}
+_starting = threading.Lock()
 
 
 @dataclass
@@ -44,11 +56,12 @@ class Result:
 class Contender:
     """`build()` returns (model, x, y) and `prepare(model)` changes it. Both must pickle."""
 
-    def __init__(self, build, prepare=None):
+    def __init__(self, build, prepare=None, backend="tensorflow"):
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, build, prepare), daemon=True)
-        self._process.start()
+        with _starting, mock.patch.dict(os.environ, ENVIRONMENTS[backend]):
+            self._process.start()
         theirs.close()
         self.result = self._pipe.recv()
         if isinstance(self.result, Exception):
@@ -87,33 +100,41 @@ def _serve(pipe, build, prepare):
 
 def _fit(pipe, build, prepare):
     import keras
-    import tensorflow as tf
 
     import lowtide
 
     keras.utils.set_random_seed(0)
     model, x, y = build()
+    backend = keras.backend.backend()
     # The same batch again and again, so that the input pipeline holds nothing else.
-    batch = tf.constant(x), tf.constant(y)
-    data = tf.data.Dataset.from_tensors(batch).repeat()
+    batch = keras.ops.convert_to_tensor(x), keras.ops.convert_to_tensor(y)
+    if backend == "tensorflow":
+        import tensorflow as tf
+
+        data = tf.data.Dataset.from_tensors(batch).repeat()
+    else:
+        data = (batch for _ in itertools.count())
     model = (prepare and prepare(model)) or model
 
     class Turns(keras.callbacks.Callback):
         def on_train_batch_begin(self, index, logs=None):
-            self.block = lowtide.measure("tensorflow")
+            self.block = lowtide.measure(backend)
             self.measured = self.block.__enter__()
 
         def on_train_batch_end(self, index, logs=None):
             self.block.__exit__(None, None, None)
-            if index:
-                step = self.measured
-                pipe.send((step.seconds, step.peak + self.unmetered, step.added))
+            step, first = self.measured, time.perf_counter() - began
+            tensors = [*model.variables, *model.optimizer.variables]
+            sizes = [math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in tensors]
+            sizes += [x.nbytes, y.nbytes]
+            if step.source == "process" and backend == "jax":  # where compiling would count too
+                peak = sum(sizes) + step.added * bool(index)
             else:
-                first = time.perf_counter() - began
-                tensors = [*model.variables, *model.optimizer.variables, *batch]
-                sizes = [math.prod(t.shape) * tf.as_dtype(t.dtype).size for t in tensors]
-                self.unmetered = sum(size for size in sizes if size < UNMETERED)
-                peak = self.measured.peak + self.unmetered
+                on_cpu = not keras.distribution.list_devices()[0].startswith("gpu")
+                peak = step.peak + sum(size for size in sizes if size < UNMETERED) * on_cpu
+            if index:
+                pipe.send((step.seconds, peak, step.added))
+            else:
                 pipe.send(Result(sum(sizes), first, peak, _budget_in(said.getvalue())))
             pipe.recv()
 

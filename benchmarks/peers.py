@@ -7,7 +7,6 @@ statistics twice, so its results are wrong on most of these models.
 import itertools
 
 import keras
-import tensorflow as tf
 
 
 def blocks_of(model):
@@ -41,8 +40,8 @@ def hand_tuned(model, stride):
             given = [key for key in dict.fromkeys(used) if key not in made]
             run = _block(block, given, [key for key in made if key in needed], training)
             # Integer inputs cannot be recomputed from, and the last block's turn comes at once.
-            floating = all(tensors[key].dtype.is_floating for key in given)
-            results = (tf.recompute_grad(run) if later and floating else run)(
+            floating = all(keras.backend.is_float_dtype(tensors[key].dtype) for key in given)
+            results = (_recomputed(run, block) if later and floating else run)(
                 *(tensors[key] for key in given)
             )
             tensors.update(zip((key for key in made if key in needed), results, strict=True))
@@ -50,6 +49,32 @@ def hand_tuned(model, stride):
 
     model.call = call
     return model
+
+
+def _recomputed(run, nodes):
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        return tf.recompute_grad(run)
+    import jax
+
+    # What a block assigns has to leave jax.checkpoint as a result.
+    variables = [v for node in nodes for v in getattr(node.operation, "variables", ())]
+    changing = [v for v in variables if not v.trainable]
+
+    @jax.checkpoint
+    def pure(values, *inputs):
+        with keras.StatelessScope(list(zip(variables, values, strict=True))) as scope:
+            results = run(*inputs)
+        return results, [scope.get_current_value(v) for v in changing]
+
+    def call(*inputs):
+        results, values = pure([v.value for v in variables], *inputs)
+        for variable, value in zip(changing, values, strict=True):
+            variable.assign(value)
+        return results
+
+    return call
 
 
 def _block(nodes, given, wanted, training):

@@ -1,12 +1,38 @@
+"""Keras has one backend in a process, so the suite runs once for each: `pytest --backend jax`."""
+
+import ctypes
 import importlib
 import os
+import sys
 
 import pytest
 
-# TensorFlow reads these when it is imported. Only oneDNN's allocator reports a peak on a CPU.
-os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-os.environ["KERAS_BACKEND"] = "tensorflow"
+_M_MMAP_THRESHOLD = -3
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", choices=["tensorflow", "jax"], default="tensorflow")
+
+
+def pytest_configure(config):
+    os.environ["KERAS_BACKEND"] = backend = config.getoption("backend")
+    # TensorFlow reads these when it is imported. Only oneDNN's allocator reports a peak on a CPU.
+    os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # compiling takes most time
+    if backend == "jax":
+        os.environ["JAX_NUM_CPU_DEVICES"] = "2"
+        sys.modules["tensorflow"] = None  # as if it were not installed
+        if sys.platform == "linux":  # freed arrays then leave the process's resident memory
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 65536)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`both` is for either backend, `jax_only` for JAX, and the rest for TensorFlow."""
+    folder = collection_path.parent.name
+    if collection_path.name.startswith("test_") and folder != "both":
+        return (folder == "jax_only") != (config.getoption("backend") == "jax") or None
+    return None
 
 
 @pytest.fixture(autouse=True, scope="session")

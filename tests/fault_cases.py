@@ -14,14 +14,14 @@ from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import framework as fw
 import numpy as np
-import tensorflow as tf
 from tf_helpers import precision, sgd
 
 # Activations are ROWS x STEPS x WIDTH: large enough to be planned, even in half precision.
 ROWS, STEPS, FEATURES, WIDTH, VOCABULARY = 256, 8, 4, 16, 20
 
-_TOLERANCE = {"float64": 1e-9, "mixed_float16": 5e-3, "mixed_bfloat16": 4e-2}
+_TOLERANCE = {"float64": 1e-9, "float32": 1e-4, "mixed_float16": 5e-3, "mixed_bfloat16": 4e-2}
 
 
 def unwrapped(block):
@@ -43,7 +43,7 @@ def _tokens(random):
 class Case:
     build: Callable
     inputs: Callable = _numbers
-    policy: str = "float64"
+    policy: str = "float32" if fw.ON_JAX else "float64"  # Keras on JAX casts float64 down
     built: bool = True
     """False if the first training step has to create the weights."""
 
@@ -65,7 +65,7 @@ class Case:
     def model(self, keras, wrap=unwrapped):
         model = self.build(keras, wrap)
         if self.built:
-            model(tf.constant(self.batches(1)[0][0]))
+            model(fw.constant(self.batches(1)[0][0]))
         return model
 
     def optimizer(self, keras):
@@ -173,9 +173,11 @@ def random_augmentation(keras, wrap):
 
 @case()
 def stateful_random(keras, wrap):
+    import tensorflow as tf
+
     def call(self, h):
-        h = h * tf.random.uniform(tf.shape(h), 0, 2, h.dtype, seed=1)
-        return h * self.generator.normal(tf.shape(h), 1, 0.5, h.dtype)
+        h = h * tf.random.uniform(fw.shape(h), 0, 2, h.dtype, seed=1)
+        return h * self.generator.normal(fw.shape(h), 1, 0.5, h.dtype)
 
     noise = _layer(keras, call, generator=tf.random.Generator.from_seed(2))
     return _around(keras, wrap, _sandwich(keras, noise))
@@ -208,8 +210,8 @@ def inherited_training(keras, wrap):
 def losses_and_metrics_in_call(keras, wrap):
     def call(self, h):
         h = self.dense(h)
-        self.add_loss(tf.reduce_mean(tf.square(h - 0.5)))
-        self.total.update_state(tf.reduce_mean(tf.square(h)))
+        self.add_loss(fw.mean(fw.square(h - 0.5)))
+        self.total.update_state(fw.mean(fw.square(h)))
         return h
 
     dense = _dense(keras, activity_regularizer=keras.regularizers.L2(1e-4))
@@ -220,7 +222,7 @@ def losses_and_metrics_in_call(keras, wrap):
 @case(inputs=_tokens)
 def mask_enters_block(keras, wrap):
     def call(self, h, mask=None):
-        return self.dense(h * tf.cast(mask, h.dtype)[..., None])
+        return self.dense(h * fw.cast(mask, h.dtype)[..., None])
 
     block = _layer(keras, call, dense=_dense(keras), supports_masking=True)
     return _around(keras, wrap, block, keras.layers.Embedding(VOCABULARY, WIDTH, mask_zero=True))
@@ -232,7 +234,7 @@ def mask_leaves_block(keras, wrap):
         return self.dense(self.embedding(tokens))
 
     def compute_mask(self, tokens, mask=None):
-        return tf.not_equal(tokens, 0)
+        return tokens != 0
 
     embedding = keras.layers.Embedding(VOCABULARY, WIDTH)
     methods = {"compute_mask": compute_mask}
@@ -243,7 +245,7 @@ def mask_leaves_block(keras, wrap):
 @case()
 def stateful_rnn(keras, wrap):
     rnn = keras.layers.SimpleRNN(WIDTH, stateful=True, return_sequences=True)
-    fixed = _layer(keras, lambda self, h: tf.ensure_shape(h, (ROWS, STEPS, WIDTH)))
+    fixed = _layer(keras, lambda self, h: fw.ensure_shape(h, (ROWS, STEPS, WIDTH)))
     return _around(keras, wrap, _sandwich(keras, fixed, rnn))
 
 
@@ -253,9 +255,9 @@ def variable_read_then_written(keras, wrap):
         self.gain = self.add_weight(name="gain", shape=(), initializer="ones", trainable=False)
 
     def call(self, h):
-        h = tf.sin(h * self.gain)
+        h = fw.sin(h * self.gain)
         self.gain.assign(self.gain * 0.5 + 1)
-        return tf.sin(h * self.gain)
+        return fw.sin(h * self.gain)
 
     return _around(keras, wrap, _sandwich(keras, _layer(keras, call, {"build": build})))
 
@@ -316,7 +318,7 @@ Pair = namedtuple("Pair", "first second")
 
 @dataclass
 class Record:
-    value: tf.Tensor
+    value: object
 
 
 @case()
@@ -340,7 +342,7 @@ def arguments_that_are_not_tensors(keras, wrap):
     def call(self, h, *, training=None, bias=0, flip=False, power=1, axes=(), activation="relu"):
         assert bias is None
         h = self.dropout(self.dense(h), training=training) ** power
-        return getattr(tf.nn, activation)(tf.reverse(h, axes) if flip else h)
+        return getattr(fw, activation)(fw.reverse(h, axes) if flip else h)
 
     def middle(self, h, training):
         options = {"bias": None, "flip": True, "power": 2, "axes": (1, 2), "activation": "tanh"}
@@ -376,7 +378,7 @@ def embedding_in_two_blocks(keras, wrap):
 @case()
 def gather_after_block(keras, wrap):
     def middle(self, h, training):
-        return tf.gather(wrap(self.block)(h), tf.range(tf.shape(h)[0]) // 2)
+        return fw.gather(wrap(self.block)(h), fw.arange(fw.shape(h)[0]) // 2)
 
     return _network(keras, middle, block=_sandwich(keras))
 
@@ -384,10 +386,8 @@ def gather_after_block(keras, wrap):
 @case()
 def gradient_penalty(keras, wrap):
     def middle(self, h, training):
-        with tf.GradientTape() as tape:
-            tape.watch(h)
-            out = wrap(self.block)(h)
-        self.add_loss(tf.reduce_mean(tf.square(tape.gradient(out, h))))
+        out, slope = fw.value_and_gradient(wrap(self.block), h)
+        self.add_loss(fw.mean(fw.square(slope)))
         return out
 
     return _network(keras, middle, block=_sandwich(keras))
@@ -405,7 +405,7 @@ def cond_in_block(keras, wrap):
 
     def call(self, h):
         self.sign.assign(-self.sign)  # so that the steps take the branches in turn
-        return tf.cond(self.sign > 0, lambda: tf.sin(h), lambda: tf.square(h))
+        return fw.cond(self.sign > 0, lambda: fw.sin(h), lambda: fw.square(h))
 
     return _around(keras, wrap, _sandwich(keras, _layer(keras, call, {"build": build})))
 
@@ -413,19 +413,16 @@ def cond_in_block(keras, wrap):
 @case()
 def block_in_while_loop(keras, wrap):
     def middle(self, h, training):
-        def body(index, t):
-            return index + 1, wrap(self.block)(t)
-
         for _ in range(12):  # a loop cannot be recomputed, so something before it has to be
-            h = tf.sin(h)
-        return tf.while_loop(lambda index, _: index < 2, body, (0, h))[1]
+            h = fw.sin(h)
+        return fw.repeat(2, lambda t: wrap(self.block)(t), h)
 
     return _network(keras, middle, block=_dense(keras))
 
 
 @case()
 def bare_ops_between_layers(keras, wrap):
-    ops = getattr(keras, "ops", tf)
+    ops = getattr(keras, "ops", fw)
     inputs = keras.Input((STEPS, WIDTH))
     h = ops.sin(_dense(keras)(inputs)) * 2 + inputs
     return _around(keras, wrap, keras.Model(inputs, _dense(keras)(ops.square(h))))
@@ -433,9 +430,9 @@ def bare_ops_between_layers(keras, wrap):
 
 @case()
 def custom_gradient(keras, wrap):
-    @tf.custom_gradient
+    @fw.custom_gradient
     def surrogate(h):
-        return tf.sin(h), lambda upstream: upstream * (2 - h * h)
+        return fw.sin(h), lambda upstream: upstream * (2 - h * h)
 
     return _around(keras, wrap, _sandwich(keras, _layer(keras, lambda self, h: surrogate(h))))
 
@@ -448,7 +445,7 @@ def weights_built_on_first_call(keras, wrap):
 @case()
 def zero_rows_in_block(keras, wrap):
     def middle(self, h, training):
-        return tf.concat([wrap(self.block)(h[:0]), wrap(self.block)(h)], 0)
+        return fw.concat([wrap(self.block)(h[:0]), wrap(self.block)(h)], 0)
 
     return _network(keras, middle, block=_sandwich(keras))
 
@@ -464,7 +461,7 @@ def u_net(keras, wrap):
             skips.append(h)
             h = layer(h)
         for layer in self.up:
-            h = layer(tf.concat([h, skips.pop()], -1))
+            h = layer(fw.concat([h, skips.pop()], -1))
         return h
 
     down, up = ([_dense(keras) for _ in range(2)] for _ in range(2))

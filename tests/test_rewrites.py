@@ -67,7 +67,7 @@ def test_peepholes_keep_results_and_drop_copies(forward):
     trace = backend.trace(step, backend.bind((x,), {}))
     assert trace.graph.cost < trace.graph.plain.cost
     plan = Planner(trace.graph).smallest()
-    assert_same(trace.emit(plan.schedule, plan.peak, 0, None)([x]), step(x))
+    assert_same(trace.emit(plan, plan.peak, 0, None)([x]), step(x))
 
 
 @pytest.mark.parametrize(("options", "early"), [({}, True), ({"global_clipnorm": 1.0}, False)])

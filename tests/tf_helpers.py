@@ -10,7 +10,7 @@ import textwrap
 from contextlib import contextmanager
 
 import numpy as np
-import tensorflow as tf
+from framework import nest
 
 import lowtide
 
@@ -74,22 +74,21 @@ def state(model, optimizer=None):
 
 def assert_same(actual, expected, tolerance=1e-4):
     """Compare nested results, each relative to its largest element. Integers must be equal."""
-    tf.nest.assert_same_structure(actual, expected)
-    paths = tf.__internal__.nest.yield_flat_paths(actual)
-    leaves = tf.nest.flatten(actual), tf.nest.flatten(expected)
-    for path, got, wanted in zip(paths, *leaves, strict=True):
+    nest.assert_same_structure(actual, expected)
+    for index, (got, wanted) in enumerate(zip(*map(nest.flatten, (actual, expected)), strict=True)):
+        path = f"leaf {index}"
         if got is None or wanted is None:
             assert got is wanted, path
             continue
         got, wanted = np.asarray(got), np.asarray(wanted)
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), path
         if "float" not in wanted.dtype.name:
-            np.testing.assert_array_equal(got, wanted, err_msg=str(path))
+            np.testing.assert_array_equal(got, wanted, err_msg=path)
             continue
         got, wanted = got.astype("float64"), wanted.astype("float64")
         # The floor covers results that are zero but for rounding, such as a bias before a norm.
         allowed = tolerance * max(np.abs(wanted).max(initial=0), 1e-2)
-        np.testing.assert_allclose(got, wanted, 0, allowed, equal_nan=False, err_msg=str(path))
+        np.testing.assert_allclose(got, wanted, 0, allowed, equal_nan=False, err_msg=path)
 
 
 def added_by(step):
@@ -97,7 +96,8 @@ def added_by(step):
     step()
     gc.collect()
     with lowtide.measure() as measured:
-        step()
+        results = step()  # on JAX, only live arrays are waited for
+    del results
     return measured
 
 

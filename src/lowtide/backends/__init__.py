@@ -1,18 +1,20 @@
 """One backend a framework, and the choice between them."""
 
 import importlib
+import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, cast
 
-from lowtide.backends.protocol import Backend, Loops, Tapes
+from lowtide.backends.protocol import Backend, Blocks, Tapes
 from lowtide.errors import UnsupportedError
 
 _OWNERS = {"tensorflow": "tensorflow", "jax": "jax", "jaxlib": "jax"}
 NAMES = tuple(dict.fromkeys(_OWNERS.values()))
 
 
+@cache
 def load(name: str) -> Backend:
     """The backend called `name`."""
     if name not in NAMES:
@@ -34,10 +36,10 @@ def tapes() -> Tapes:
 
 
 @cache
-def loops() -> Loops:
-    """TensorFlow's loops."""
-    load("tensorflow")
-    return cast(Loops, importlib.import_module(f"{__name__}.tensorflow.loops"))
+def blocks() -> Blocks:
+    """JAX's counterpart of tapes."""
+    load("jax")
+    return cast(Blocks, importlib.import_module(f"{__name__}.jax.blocks"))
 
 
 def choose(*clues: Any) -> Backend:
@@ -45,16 +47,36 @@ def choose(*clues: Any) -> Backend:
 
     Without one, it is Keras's backend, or else the first framework that is imported.
     """
-    for clue in clues:
-        for package in _packages(clue):
-            if package in _OWNERS:
-                return load(_OWNERS[package])
+    return load(name_for(*clues))
+
+
+def owner(*clues: Any) -> str | None:
+    """The name of the backend that the clues show, if they show one."""
+    packages = (package for clue in clues for package in _packages(clue))
+    return next((_OWNERS[package] for package in packages if package in _OWNERS), None)
+
+
+def name_for(*clues: Any) -> str:
+    if name := owner(*clues):
+        return name
     if "keras" in sys.modules and (name := sys.modules["keras"].backend.backend()) in NAMES:
-        return load(name)
+        return str(name)
     for name in NAMES:
         if name in sys.modules:
-            return load(name)
+            return name
     raise UnsupportedError(f"Import a framework first. lowtide works with: {', '.join(NAMES)}.")
+
+
+def names_used_by(fn: Callable[..., Any]) -> list[Any]:
+    """The globals and closed-over objects of `fn`, which give away its framework."""
+    target = inspect.unwrap(getattr(fn, "func", fn))
+    if not (inspect.isfunction(target) or inspect.ismethod(target)):
+        return [fn]
+    try:
+        used = inspect.getclosurevars(target)
+    except ValueError:  # a cell that is not filled yet
+        return [fn]
+    return [fn, *used.nonlocals.values(), *used.globals.values()]
 
 
 def _packages(clue: Any) -> Iterator[str]:

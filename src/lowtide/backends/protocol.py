@@ -9,6 +9,7 @@ import numpy as np
 
 from lowtide.graph import Graph
 from lowtide.graph.costs import Link
+from lowtide.planning.ladder import Plan
 from lowtide.planning.loops import Footprint, LoopPlan
 from lowtide.planning.schedule import Schedule
 
@@ -43,6 +44,8 @@ class Call:
     """Puts other tensors in the places of `tensors`, giving (args, kwargs)."""
     symbolic: bool = False
     """Whether the call is itself being traced."""
+    donated: tuple[int, ...] = ()
+    """The positions of the tensors that the caller gives up."""
 
 
 class Variable(Protocol):
@@ -66,13 +69,16 @@ class Trace(Protocol):
     def graph(self) -> Graph: ...
 
     def plain_peak(self) -> int | None:
-        """The peak of `plain()` in bytes, if the framework's compiler knows it."""
+        """The peak of `plain()` in bytes, if the framework's compiler knows it. That is slow."""
+
+    def refine(self, plan: Plan | None, limit: int) -> bool:
+        """Ask the compiler about a plan, or before there is one. True if `graph` has changed."""
 
     def plain(self, stream: int) -> Program:
         """The step as the framework would run it without lowtide."""
 
-    def emit(self, schedule: Schedule, limit: int, stream: int, swap: str | None) -> Program:
-        """The step in the order of `schedule`. Any freedom left must stay under `limit` bytes."""
+    def emit(self, plan: Plan, limit: int, stream: int, swap: str | None) -> Program:
+        """The step in the plan's order. Any freedom left must stay under `limit` bytes."""
 
     def dtypes(self) -> set[str]:
         """The names of the types that the step computes in, such as "float32"."""
@@ -92,8 +98,9 @@ class Usage:
 class Backend(Protocol):
     """A framework. Each backend is a module with these functions."""
 
-    def compiles(self) -> bool:
-        """Whether the programs that it emits go through XLA."""
+    def loops(self) -> "Loops": ...
+
+    def mark_cut(self, leaf: Any) -> Any: ...
 
     def is_on_host(self) -> bool:
         """Whether a step would run in the host's memory."""
@@ -101,16 +108,21 @@ class Backend(Protocol):
     def link(self, swap: str) -> Link | None:
         """How fast tensors can be swapped there. None if that is where they are anyway."""
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        """Split a call's arguments. NumPy arrays count as tensors."""
+    def bind(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], donate: Sequence[int] = ()
+    ) -> Call:
+        """Split a call's arguments. NumPy arrays count as tensors. `donate` indexes `args`."""
 
-    def trace(self, fn: Callable[..., Any], call: Call, repeatable: bool = False) -> Trace:
+    def trace(
+        self, fn: Callable[..., Any], call: Call, repeatable: bool = False, xla: bool = False
+    ) -> Trace:
         """Trace `fn`. Raises TraceError, naming the user's line, if that is impossible.
 
         With `repeatable`, programs of one stream draw the same numbers even if unseeded.
+        With `xla`, they are compiled even by a framework that has the choice.
         """
 
-    def any_size(self, fn: Callable[..., Any], call: Call, stream: int) -> Program:
+    def any_size(self, fn: Callable[..., Any], call: Call, stream: int, xla: bool) -> Program:
         """The plain step, for tensors of any size where `call.shapes` has None."""
 
     def leaves(self, result: Any) -> list[tuple[str, np.ndarray]]:
@@ -213,7 +225,13 @@ class Tapes(Protocol):
 
     def is_traced(self, leaf: Any) -> bool: ...
 
-    def mark_cut(self, leaf: Any) -> Any: ...
+    def results_only(
+        self, fn: Callable[..., list[Tensor]], tensors: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """In a graph: what `fn` returns, without its effects or anything else that it computes."""
+
+    def changed_so_far(self) -> list[str]:
+        """In a graph: as `Scanned.changed`, for all that has been traced."""
 
     def watched(self, call: Call) -> tuple[bool, ...]:
         """For each tensor, whether its gradient may be asked for."""
@@ -257,6 +275,23 @@ class Loops(Protocol):
     def as_tensor(self, leaf: Any, path: str) -> Tensor:
         """Raises an error that names `path` if a loop cannot carry the leaf."""
 
+    def shape(self, tensor: Tensor) -> tuple[int | None, ...] | None:
+        """None for a size, or a rank, that is not fixed."""
+
+    def is_open(self, length: Any) -> bool:
+        """Whether it is a tensor whose value comes later, as the loop runs."""
+
+    def is_eager(self) -> bool:
+        """Whether `plain_scan` would run the step's Python for each item."""
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """The sum along the first axis."""
+
+    def spread(self, tensor: Tensor, like: Tensor) -> Tensor:
+        """The sum of all elements, once for each row of `like`."""
+
+    def mean(self, tensor: Tensor) -> Tensor: ...
+
     def is_batch(self, leaf: Any) -> bool:
         """Whether it is data with a first axis."""
 
@@ -265,13 +300,17 @@ class Loops(Protocol):
 
     def scan(self, loop: Loop, choose: Chooser) -> Scanned: ...
 
-    def plain_scan(self, loop: Loop) -> Scanned:
-        """Outside a graph, this runs the step's Python for each item."""
+    def plain_scan(self, loop: Loop) -> Scanned: ...
 
-    def results_only(
-        self, fn: Callable[..., list[Tensor]], tensors: Sequence[Tensor]
-    ) -> list[Tensor]:
-        """In a graph: what `fn` returns, without its effects or anything else that it computes."""
 
-    def changed_so_far(self) -> list[str]:
-        """In a graph: as `Scanned.changed`, for all that has been traced."""
+Planning = Callable[[Graph], tuple[Plan, int]]
+"""Gives a plan, and the bytes that it is to stay within."""
+
+
+class Blocks(Protocol):
+    """A framework whose gradients are transformations of traced functions."""
+
+    def may_differentiate(self) -> bool: ...
+
+    def checkpoint(self, fn: Callable[[], Any], planning: Planning | None, swap: str | None) -> Any:
+        """`fn()`, with a planned gradient or else one that runs all of it again."""

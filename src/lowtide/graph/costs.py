@@ -50,3 +50,4 @@ class Link:
 # Typical devices, for steps too small to be worth measuring the real one.
 CPU = Rates(flops=3e11, bandwidth=4e10, launch=2e-6, functions=4e9, draws=6e8)
 ACCELERATOR = Rates(flops=2e13, bandwidth=8e11, launch=5e-6, functions=1e12, draws=1e11)
+HOST_LINK = Link(write=2e10, read=2e10, handling=8e11, launch=5e-5)  # PCIe 4, to pinned memory

@@ -53,11 +53,12 @@ def depth_first(
         stack = [(goal, iter(needs(goal)))]
         while stack:
             node, pending = stack[-1]
-            need = next((other for other in pending if other not in seen), None)
-            if need is not None:
-                stack.append((need, iter(needs(need))))
-                continue
-            stack.pop()
-            if node not in seen:
-                seen.add(node)
-                yield node
+            for need in pending:
+                if need not in seen:
+                    stack.append((need, iter(needs(need))))
+                    break
+            else:
+                stack.pop()
+                if node not in seen:
+                    seen.add(node)
+                    yield node

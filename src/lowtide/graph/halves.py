@@ -57,6 +57,7 @@ def split(
     loss = _LOSS_TEMPORARIES * sum(graph.footprint[seed] for seed in seeds)
     name = "the start of the backward pass"
     barrier = Op(name, held, made, effect=True, after=effects, scratch=loss, role="barrier")
+    barrier = replace(barrier, apart=True)
     ops = [(i, replace(graph.ops[i], effect=True) if i in once else graph.ops[i]) for i in early]
     ops.append((-1, barrier))
     ops += [(index, op) for index, op in enumerate(graph.ops) if late[index]]

@@ -11,6 +11,11 @@ MOST_OPERATIONS = 400_000
 _SMALL_BYTES = 32 * 1024
 _SMALL_SHARE = 0.005
 
+Fusion = Literal["", "view", "cheap", "dear", "end"]
+"""What a fusing compiler does with an operation. A "view" only indexes, inside any user. "cheap"
+and "dear" ones work element by element inside their users' loops, a cheap one in each of several.
+An "end", such as a reduction, takes those into its own loop."""
+
 
 @dataclass(frozen=True, slots=True)
 class Value:
@@ -62,6 +67,11 @@ class Op:
     """How many inputs at the end configure a concatenation and are no part of it."""
     source: int = -1
     """The backend's own index for this operation."""
+    fusion: Fusion = ""
+    apart: bool = False
+    """Whether it has to run outside any compiled program."""
+    members: tuple[int, ...] = ()
+    """After fusion: the operations that it stands for."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +89,8 @@ class Graph:
     """One phrase for each size that is known only at run time and was estimated."""
     original: "Graph | None" = None
     """The step before any rewrite, as the plain framework runs it."""
+    peers: tuple["Graph", ...] = ()
+    """What other devices run meanwhile, each under the same budget."""
 
     @property
     def plain(self) -> "Graph":

@@ -161,7 +161,7 @@ class AccumulatingStep(PlannedFunction):
                 backend, data, size, counted, within, warn, granted
             )
             first, plain = slices[0], (plain_peak, whole.graph.plain.cost)
-            common = whole, first.planner, *plain, first.limit, first.plan, first.swap, None
+            common = whole, first.planner, *plain, first.limit, first.plan, first.swap, None, whole
             return _Sliced(*common, size, rows, slices, update, counts, self._parts.clear)
 
         sizes = self._sizes_to_try(whole, rows, plain_peak, limit)
@@ -232,7 +232,7 @@ class AccumulatingStep(PlannedFunction):
             result = call(*args, **kwargs)
             survey.terms.clear()  # a trace that creates variables is made twice
             survey.calls_model = True
-            survey.stateful = layers_with_state(backends.loops().changed_so_far())
+            survey.stateful = layers_with_state(backends.tapes().changed_so_far())
             survey.adds_losses = any(
                 getattr(*losses_slot(layer)) and not getattr(layer, "activity_regularizer", None)
                 for layer in (model, *sublayers(model, recursive=True))

@@ -3,14 +3,16 @@
 import inspect
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lowtide import backends, structure
 from lowtide.budget import BudgetLike
-from lowtide.errors import UnsupportedError
 from lowtide.models import hooks, scene, segments
 from lowtide.models.planned_call import PlannedCall
+from lowtide.models.traced_block import traced_block
 from lowtide.models.training import is_layer, is_model, package_of_symbol
+from lowtide.notices import Warner
 from lowtide.planning.stages import Recompute
 from lowtide.transforms.function import keep_wrapped
 from lowtide.transforms.options import Options, SwapLike, check_options, decorator_arguments
@@ -29,7 +31,7 @@ def checkpoint(
     swap: SwapLike = None,
     recompute: Recompute = True,
 ) -> Any:
-    """`fn`, made to hold less memory under your own tape, with the same gradients.
+    """`fn`, made to hold less memory under your own tape or jax.grad, with the same gradients.
 
     `fn` is a function, a method, a layer or a model. Without a budget it keeps only its inputs
     and runs again in the backward pass; a whole model does so in segments. With one, it is
@@ -46,12 +48,19 @@ def checkpoint(
             "runs again."
         )
 
+    warn = Warner()
+
     def around(owner: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if planned:
+        name = backends.owner((args, kwargs)) or backends.name_for(backends.names_used_by(call))
+        on_jax = name == "jax"
+        if planned and not on_jax:
             return _planned_call(owner or call, options)(call, owner, args, kwargs)
         whole = is_model(owner) and (
             scene.is_outermost(owner) or segments.layer_count(owner) > _LARGEST_BLOCK
         )
+        if on_jax:
+            block = partial(call, *args, **kwargs)
+            return traced_block(block, owner, options if planned else None, whole, warn)
         return segments.checkpointed_call(call, owner, args, kwargs, split=whole)
 
     def decorate(fn: Callable[..., Any]) -> Any:
@@ -62,7 +71,7 @@ def checkpoint(
             _check_arguments((args, kwargs))
             is_method = "." in getattr(fn, "__qualname__", "").rpartition("<locals>.")[2]
             owner = getattr(fn, "__self__", args[0] if args and is_method else None)
-            call = backends.tapes().convertible(fn)
+            call = hooks.convertible(fn)
             return around(owner if is_layer(owner) else None, call, args, kwargs)
 
         return keep_wrapped(hooks.disguised(wrapper, fn))
@@ -86,9 +95,4 @@ def _check_arguments(arguments: Any) -> None:
             raise TypeError(
                 "In a Functional model a function runs only once, as the model is built. "
                 "Checkpoint a layer or a nested model instead, or mark points with lowtide.cut."
-            )
-        if type(leaf).__module__.startswith(("jax.", "jaxlib.")):
-            raise UnsupportedError(
-                "lowtide.checkpoint works with TensorFlow's tapes. On JAX, give the whole step "
-                "to lowtide.function."
             )

@@ -11,10 +11,8 @@ from lowtide.backends.protocol import CUT
 from lowtide.models import scene
 from lowtide.models.hooks import calls_wrapped, set_own_call, wrapped_call
 from lowtide.models.training import package_of_symbol
-from lowtide.notices import Warner
 
 _serial = itertools.count(1)
-_warn = Warner()
 
 
 def cut(x: Any) -> Any:
@@ -33,12 +31,9 @@ def _cut_leaf(leaf: Any) -> Any:
         result = layer(leaf)
         set_own_call(layer, wrapped_call(layer, _cut_output))
         return result
-    package = type(leaf).__module__.partition(".")[0]
-    if package in ("jax", "jaxlib"):
-        _warn("jax", "cut points have no effect on JAX; the planner chooses what to keep.")
-    if package != "tensorflow":
+    if not (name := backends.owner(leaf)):
         return leaf
-    marked = backends.tapes().mark_cut(leaf)
+    marked = backends.load(name).mark_cut(leaf)
     scene.set_mask(marked, scene.mask_of(leaf))
     return marked
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,13 +23,17 @@ def disguised(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Call
     return wrapper
 
 
+def convertible(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return backends.tapes().convertible(fn) if "tensorflow" in sys.modules else fn
+
+
 def wrapped_call(layer: Any, around: Around) -> Callable[..., Any]:
     # Not `layer.call`, which on a twin leads back to the wrapper that is made here.
     kind = layer.__class__
     original = vars(layer).get("call") or inspect.getattr_static(kind, "call").__get__(layer, kind)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return around(layer, backends.tapes().convertible(original), args, kwargs)
+        return around(layer, convertible(original), args, kwargs)
 
     return disguised(call, original)
 
@@ -74,7 +79,7 @@ def twin(layer: Any, around: Around) -> Any:
     kind = layer.__class__
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return around(layer, backends.tapes().convertible(layer.call), args, kwargs)
+        return around(layer, convertible(layer.call), args, kwargs)
 
     method = disguised(call, kind.call)
     members = {

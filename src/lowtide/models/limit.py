@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from lowtide import backends
 from lowtide.backends.tracing import users_line
 from lowtide.budget import Budget, BudgetLike
 from lowtide.errors import TraceError, UnsupportedError
-from lowtide.models import training
+from lowtide.models import jax_training, training
 from lowtide.models.accumulation import AccumulatingStep, slices_itself
 from lowtide.models.cuts import check_names, marked
 from lowtide.models.hooks import set_own_call, wrapped_call
@@ -37,48 +38,52 @@ class _Limit:
         self._accumulates = microbatch is not None
         self._size: int | None = None if microbatch == "auto" else microbatch
         self.earlier_call = vars(model).get("call")
-        self._taped = PlannedCall(options, whole=True, cut_names=cut_names)
+        has_tapes = not training.is_on_jax(model)
+        self._taped = PlannedCall(options, whole=True, cut_names=cut_names) if has_tapes else None
         self._warn = Warner()
 
     def __call__(self, force: bool = False) -> Any:
         model = self.model
         if model.train_function is None or force:
             training.check_supported(model)
-            if model.jit_compile:
-                self._warn("xla", "XLA would undo the plan, so training runs without jit_compile.")
             step = self.planned_step()
             chosen = self._eager_if_need_be(step) if model.run_eagerly else step
-            model.train_function = training.train_function(model, chosen)
+            trainer = jax_training if training.is_on_jax(model) else training
+            model.train_function = trainer.train_function(model, chosen)
         return model.train_function
 
     def planned_step(self) -> PlannedFunction:
-        model, options, cut_names = self.model, self.options, self.cut_names
+        model, cut_names = self.model, self.cut_names
+        options = replace(self.options, xla=bool(model.jit_compile))
 
         def around() -> Any:
             return marked(sublayers(model, recursive=True), cut_names)
 
-        if self._accumulates:
+        if training.is_on_jax(model):
+            return jax_training.planned_step(model, options, around)
+        # Elsewhere `around_call` slices the model's call.
+        if self._accumulates and not training.is_distributed(model):
             return AccumulatingStep(model, options, self._size, around)
         step = training.single_step(model, around)
         return PlannedFunction(step, options, backends.load("tensorflow"))
 
     def around_call(self, model: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not (is_planning() or backends.tapes().will_differentiate()):
+        if not (is_planning() or (self._taped and backends.tapes().will_differentiate())):
             return call(*args, **kwargs)
         if self.options.budget.kind == "bytes" and is_planning():
             cap_enclosing_loop(int(self.options.budget.amount) - training.weight_bytes(model))
         if self._size and not slices_itself.get():
             call = in_slices_of(call, self._size, self._warn)
-        return self._taped(call, model, args, kwargs)
+        return self._taped(call, model, args, kwargs) if self._taped else call(*args, **kwargs)
 
-    def _eager_if_need_be(self, planned: PlannedFunction) -> Callable[[Any], Any]:
+    def _eager_if_need_be(self, planned: PlannedFunction) -> Callable[..., Any]:
         """`run_eagerly` may be there for debugging, or because the step cannot be traced."""
-        step: Callable[[Any], Any] = planned
+        step: Callable[..., Any] = planned
 
-        def run(data: Any) -> Any:
+        def run(*given: Any) -> Any:
             nonlocal step
             try:
-                logs = step(data)
+                logs = step(*given)
             except TraceError as error:
                 self._warn(
                     "eager",
@@ -86,7 +91,7 @@ class _Limit:
                     "only the model's call is limited, so the budget is not guaranteed.",
                 )
                 step = planned.fn
-                return step(data)
+                return step(*given)
             self._warn("eager", "a plan needs a graph, so training runs without run_eagerly.")
             return logs
 
@@ -140,8 +145,8 @@ def unlimit(model: Model) -> Model:
 @contextmanager
 def example_step(
     model: Any, x: Any = None, y: Any = None, sample_weight: Any = None
-) -> Iterator[tuple[PlannedFunction, Any]]:
-    """The model's training step and one batch for it, to be looked at and then discarded."""
+) -> Iterator[tuple[PlannedFunction, tuple[Any, ...]]]:
+    """The model's training step and its arguments, the batch first, to look at and discard."""
     training.check_supported(model)
     if x is None:
         raise TypeError("Give an example batch after the model: x, y[, sample_weight].")
@@ -161,7 +166,11 @@ def example_step(
     hook = vars(model).get(_HOOK)
     hook = hook if isinstance(hook, _Limit) else _Limit(model, Options(Budget("auto")))
     with training.spare_optimizer(model), training.seeds_restored(model):
-        yield hook.planned_step(), data
+        on_jax = training.is_on_jax(model)
+        yield (
+            hook.planned_step(),
+            jax_training.example_arguments(model, data) if on_jax else (data,),
+        )
 
 
 def check_microbatch(microbatch: Any) -> int | str | None:

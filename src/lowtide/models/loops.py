@@ -1,12 +1,14 @@
 """`lowtide.scan` and `lowtide.microbatch`, which add what Keras keeps beside a tensor."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from lowtide import backends, structure
 from lowtide.budget import BudgetLike
 from lowtide.errors import TraceError
 from lowtide.models import hooks, scene, segments
+from lowtide.models.stateless import Variables, carrying
 from lowtide.models.training import is_layer, package_of_symbol
 from lowtide.notices import Warner
 from lowtide.transforms import scan as loops
@@ -34,30 +36,35 @@ def scan(
     None. `snapshots` fixes how many states are kept, and `swap` keeps them on the "host", on
     "disk" or in a folder. `truncate=k` stops the gradient every k steps, which changes it.
     """
-    import tensorflow as tf
-
     if not callable(f):
         raise TypeError(f"lowtide.scan needs a function f(carry, x) first, not {f!r}.")
     options = check_options(budget, True, swap)
     snapshots = None if snapshots is None else check_count("snapshots", snapshots)
     truncate = None if truncate is None else check_count("truncate", truncate)
     _refuse_symbols("scan", (init, xs))
-    losses = scene.AddedLosses()
+    name, losses = backends.name_for((init, xs), backends.names_used_by(f)), scene.AddedLosses()
+    backend = backends.load(name)
 
-    def step(carry: Named, x: Any) -> tuple[Named, Named]:
-        with losses.taken() as added:
-            result = backends.loops().converted(f)(_masked(carry, "carry"), x)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise TypeError(
-                f"f must return a pair (carry, y), not a {type(result).__name__}. "
-                "If there is nothing to collect, return (carry, None)."
-            )
-        return _with_masks("carry", result[0]), {"y": result[1], "losses": added}
+    def loop(variables: Variables) -> tuple[Named, Named]:
+        def step(carry: Named, x: Any) -> tuple[Named, Named]:
+            with variables.holding(carry["variables"]) as state, losses.taken() as added:
+                result = backend.loops().converted(f)(_masked(carry, "carry"), x)
+            if not isinstance(result, tuple | list) or len(result) != 2:
+                raise TypeError(
+                    f"f must return a pair (carry, y), not a {type(result).__name__}. "
+                    "If there is nothing to collect, return (carry, None)."
+                )
+            carry = _with_masks("carry", result[0]) | {"variables": state}
+            return carry, {"y": result[1], "losses": added}
 
-    start = _with_masks("carry", init)
-    carry, ys = loops.scan(step, start, xs, length, options, snapshots, truncate)
+        start = _with_masks("carry", init) | {"variables": variables.read()}
+        carry, ys = loops.scan(backend, step, start, xs, length, options, snapshots, truncate)
+        variables.write(carry["variables"])
+        return carry, ys
+
+    carry, ys = carrying(name, loop)
     # A call of a model clears the losses of the one before.
-    losses.restore(ys["losses"], lambda y, cleared: tf.reduce_sum(y[-1:] if cleared else y, 0))
+    losses.restore(ys["losses"], lambda y, cleared: backend.loops().total(y[-1:] if cleared else y))
     return _masked(carry, "carry"), ys["y"]
 
 
@@ -87,35 +94,38 @@ def in_slices_of(fn: Callable[..., Any], size: int, warn: Warner) -> Callable[..
 
 
 def _sliced(fn: Callable[..., Any], args: Any, kwargs: Any, size: int, warn: Warner) -> Any:
-    import tensorflow as tf
-
     _refuse_symbols("microbatch", (args, kwargs))
-    losses = scene.AddedLosses()
+    name = backends.name_for((args, kwargs), backends.names_used_by(fn))
+    framework, losses = backends.load(name).loops(), scene.AddedLosses()
 
-    def run(call: Callable[..., Any], traced: bool) -> Any:
-        def on_slice(part: Named) -> Named:
+    def run(call: Callable[..., Any], traced: bool, variables: Variables) -> Any:
+        def on_slice(carry: Named, part: Named) -> tuple[Named, Named]:
             arguments = _masked(part, "args"), _masked(part, "kwargs")
-            with losses.taken() as added:
+            with variables.holding(carry["variables"]) as state, losses.taken() as added:
                 result = call(*arguments[0], **arguments[1])
-            rows = tf.shape(next(filter(backends.loops().is_batch, structure.flatten(part)[0])))[:1]
-            each_row = [tf.fill(rows, tf.reduce_sum(loss)) for loss in added]
-            return {**_with_masks("result", result), "losses": each_row}
+            rows = next(filter(framework.is_batch, structure.flatten(part)[0]))
+            each_row = [framework.spread(loss, rows) for loss in added]
+            return {"variables": state}, {**_with_masks("result", result), "losses": each_row}
 
+        start = {"variables": variables.read()}
         batch = _with_masks("args", args) | _with_masks("kwargs", kwargs)
-        joined, changed = loops.in_slices(on_slice, batch, size, traced)
-        warn_of_state(warn, layers_with_state(changed))
-        losses.restore(joined["losses"], lambda each_row, _: tf.reduce_mean(each_row))
+        carry, joined, changed = loops.in_slices(framework, on_slice, start, batch, size, traced)
+        variables.write(carry["variables"])
+        if changed is not None:
+            paths = (v.path for v in variables.changed if "float" in v.dtype)
+            warn_of_state(warn, layers_with_state([*changed, *paths]))
+        losses.restore(joined["losses"], lambda each_row, _: framework.mean(each_row))
         return _masked(joined, "result")
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         return segments.checkpointed_call(fn, None, args, kwargs, split=False)
 
     try:
-        return run(backends.loops().converted(fn), traced=True)
+        return carrying(name, partial(run, framework.converted(fn), True))
     except TraceError:
-        if not tf.executing_eagerly():
+        if not framework.is_eager():
             raise
-    return run(checkpointed, traced=False)
+    return carrying(name, partial(run, checkpointed, False))
 
 
 def layers_with_state(changed: Iterable[str]) -> list[str]:

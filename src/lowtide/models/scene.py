@@ -23,12 +23,29 @@ Slot = tuple[Any, str]
 
 
 def mask_of(tensor: Any) -> Any:
+    if masking := _masking_for(tensor):
+        return masking.get_keras_mask(tensor)
     return getattr(tensor, "_keras_mask", None)
 
 
 def set_mask(tensor: Any, mask: Any) -> None:
-    if mask is not mask_of(tensor):
+    if mask is mask_of(tensor):
+        return
+    if masking := _masking_for(tensor):
+        masking.set_keras_mask(tensor, mask)
+    else:
         tensor._keras_mask = mask
+
+
+def _masking_for(tensor: Any) -> Any:
+    """JAX's arrays take no attributes, so Keras keeps their masks in a table."""
+    is_jax = type(tensor).__module__.startswith("jax")
+    return is_jax and sys.modules.get("keras.src.backend.common.masking")
+
+
+def stateless_scope() -> Any:
+    state = sys.modules.get("keras.src.backend.common.global_state")
+    return state and state.get_global_attribute("stateless_scope")
 
 
 def sublayers(layer: Any, recursive: bool) -> list[Any]:
@@ -174,7 +191,7 @@ class AddedLosses:
         added: list[Any] = []
 
         def note(layer: Any) -> None:
-            before.setdefault(id(vars(layer)), (layer, list(getattr(*losses_slot(layer)))))
+            before.setdefault(id(vars(layer)), (layer, _own_losses(layer)))
 
         def note_clearing(layer: Any) -> None:
             for each in (layer, *sublayers(layer, recursive=True)):
@@ -191,17 +208,32 @@ class AddedLosses:
                 self._owners = []
                 for layer, old in before.values():
                     known = set(map(id, old))
-                    new = [x for x in getattr(*losses_slot(layer)) if id(x) not in known]
+                    new = [x for x in _own_losses(layer) if id(x) not in known]
                     added += new
                     self._owners += [layer] * len(new)
-                    replace_losses(losses_slot(layer), old)
+                    _set_losses(layer, old)
 
     def restore(self, collected: Sequence[Any], reduce: Callable[[Any, bool], Any]) -> None:
         """`reduce` makes one loss of all steps', given whether each step cleared the last's."""
         for layer in self._cleared.values():
-            replace_losses(losses_slot(layer), [])
+            _set_losses(layer, [])
         for layer, losses in zip(self._owners, collected, strict=True):
-            getattr(*losses_slot(layer)).append(reduce(losses, id(vars(layer)) in self._cleared))
+            loss = reduce(losses, id(vars(layer)) in self._cleared)
+            _set_losses(layer, [*_own_losses(layer), loss])
+
+
+def _own_losses(layer: Any) -> list[Any]:
+    return list(layer._get_own_losses() if stateless_scope() else getattr(*losses_slot(layer)))
+
+
+def _set_losses(layer: Any, losses: list[Any]) -> None:
+    """In a stateless scope, that holds all losses and each layer the ids of its own."""
+    if not (scope := stateless_scope()):
+        replace_losses(losses_slot(layer), losses)
+        return
+    scope.losses[:] = [loss for loss in scope.losses if id(loss) not in layer._loss_ids]
+    layer._loss_ids.clear()
+    layer.add_loss(losses)
 
 
 _patching = threading.RLock()

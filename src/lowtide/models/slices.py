@@ -51,7 +51,7 @@ class Parts:
 
         self._hold_variables()
         leaves = tf.nest.flatten(data, expand_composites=True)
-        return backends.loops().results_only(find, list(filter(tf.is_tensor, leaves)))
+        return backends.tapes().results_only(find, list(filter(tf.is_tensor, leaves)))
 
     def gather(self, rows: int, size: int, data: Any, start: Any, counts: Sequence[Any]) -> Any:
         """Add the gradients of `rows` rows, in a batch whose other slices have `size`."""
@@ -60,12 +60,9 @@ class Parts:
         whole = training.rows_in(data)
 
         def cut(leaf: Any) -> Any:
-            part = None if leaf is None else leaf[start : start + rows]
-            return (
-                tf.ensure_shape(part, (rows, *leaf.shape[1:]))
-                if isinstance(part, tf.Tensor)
-                else part
-            )
+            if not isinstance(leaf, tf.Tensor):
+                return None if leaf is None else leaf[start : start + rows]
+            return tf.slice(leaf, [start, *[0] * (leaf.shape.rank - 1)], [rows, *leaf.shape[1:]])
 
         def weigh(term: Term) -> Any:
             if term.kind == "counted":
@@ -102,7 +99,11 @@ class Parts:
             weighed(model, weigh),
             replaced(model.optimizer, "apply_gradients", lambda _, *a, **k: apply(*a, **k)),
         ):
-            return (backends.loops().converted(step) if training.is_legacy(model) else step)(data)
+            return (
+                backends.load("tensorflow").loops().converted(step)
+                if training.is_legacy(model)
+                else step
+            )(data)
 
     def _hold_variables(self) -> None:
         slots = self._model.optimizer.variables

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from lowtide import backends, structure
 from lowtide.errors import UnsupportedError
 
 
@@ -51,10 +52,19 @@ def is_stock(model: Any, method: str) -> bool:
     return bool(getattr(type(model), method).__module__.startswith(("keras.", "tf_keras.")))
 
 
-def weight_bytes(model: Any) -> int:
-    import tensorflow as tf
+def is_on_jax(model: Any) -> bool:
+    return bool(cast(Any, library(model)).backend.backend() == "jax")
 
-    return sum(math.prod(w.shape) * int(tf.as_dtype(w.dtype).size) for w in model.weights)
+
+def is_distributed(model: Any) -> bool:
+    return "Default" not in type(model.distribute_strategy).__name__
+
+
+def weight_bytes(model: Any) -> int:
+    def size(dtype: Any) -> int:
+        return int(getattr(dtype, "size", 0) or np.dtype(dtype).itemsize)
+
+    return sum(math.prod(weight.shape) * size(weight.dtype) for weight in model.weights)
 
 
 def rows_in(data: Any) -> int:
@@ -77,11 +87,12 @@ def check_supported(model: Any) -> None:
     if keras is None:
         hint = " For a function, use lowtide.function." if callable(model) else ""
         raise TypeError(f"Expected a Keras model, not {type(model).__name__}.{hint}")
+    if is_on_jax(model):
+        return
     if keras.backend.backend() != "tensorflow":
         raise UnsupportedError(
             f"Keras runs on {keras.backend.backend()} here, and lowtide can limit models only on "
-            "TensorFlow. Set KERAS_BACKEND=tensorflow before importing Keras. A JAX training "
-            "step can be wrapped in lowtide.function."
+            "TensorFlow and JAX. Set KERAS_BACKEND to one of those before importing Keras."
         )
     import tensorflow as tf
 
@@ -91,11 +102,12 @@ def check_supported(model: Any) -> None:
                 "lowtide cannot limit a model while eager execution is disabled. "
                 "Remove the call to tf.compat.v1.disable_eager_execution()."
             )
-    strategy = type(model.distribute_strategy).__name__
-    if "Default" not in strategy:
+    strategy = model.distribute_strategy
+    mirrored = tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy
+    if is_distributed(model) and not isinstance(strategy, mirrored):
         raise UnsupportedError(
-            f"lowtide cannot yet plan a step under {strategy}. Build and compile the model "
-            "outside the strategy's scope to train it on one device."
+            f"lowtide cannot plan a step under {type(strategy).__name__}. Use MirroredStrategy or "
+            "MultiWorkerMirroredStrategy, or build and compile the model outside any strategy."
         )
 
 
@@ -104,8 +116,14 @@ def single_step(model: Any, around: Callable[[], Any] = nullcontext) -> Callable
     import tensorflow as tf
 
     def step(data: Any) -> Any:
+        strategy = model.distribute_strategy
         with around():
-            return model.distribute_strategy.run(model.train_step, args=(data,))
+            logs = strategy.run(model.train_step, args=(data,))
+        if not is_distributed(model):
+            return logs
+        trainer = sys.modules[type(model).make_train_function.__module__]
+        method = model.distribute_reduction_method if is_legacy(model) else "auto"
+        return trainer.reduce_per_replica(logs, strategy, method)
 
     def counted_step(data: Any) -> Any:
         logs = step(data)
@@ -139,14 +157,12 @@ def train_function(model: Any, step: Callable[[Any], Any]) -> Callable[[Any], An
 
 def example_batch(model: Any, x: Any, y: Any, sample_weight: Any) -> Any:
     """One batch, in the form in which `fit` would hand it to `train_step`."""
-    import tensorflow as tf
-
     keras: Any = library(model)
-    if isinstance(x, tf.data.Dataset | Iterator):
+    if isinstance(x, Iterator) or hasattr(x, "element_spec"):
         raise TypeError("The example is one batch, not a dataset. Pass *next(iter(dataset)).")
 
     def convert(leaf: Any) -> Any:
-        if leaf is None or tf.is_tensor(leaf):
+        if leaf is None or backends.owner(leaf):
             return leaf
         array = np.asarray(leaf)
         return (
@@ -154,7 +170,7 @@ def example_batch(model: Any, x: Any, y: Any, sample_weight: Any) -> Any:
         )
 
     data = keras.utils.pack_x_y_sample_weight(x, y, sample_weight)
-    return tf.nest.map_structure(convert, data)
+    return structure.map_leaves(convert, data)
 
 
 @contextmanager

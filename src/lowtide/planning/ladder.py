@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -36,12 +36,15 @@ class _Draft(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    graph: Graph = field(repr=False, compare=False)
     schedule: Schedule
     simulation: Simulation
     peak: int
     """The simulated peak plus what the allocator may add to it."""
     repeats: int
     """How many runs of an operation, other than a view, are not its first."""
+    peers: tuple["Plan", ...] = ()
+    """For the graph's peers. `peak` is then the highest of any device."""
 
     @property
     def saves(self) -> bool:
@@ -49,9 +52,12 @@ class Plan:
         return bool(self.simulation.written or self.repeats)
 
     def extra_time(self, graph: Graph) -> float:
-        """As a share of the plain step's."""
-        cost = graph.plain.cost
-        return max(0.0, self.simulation.cost / cost - 1) if cost else 0.0
+        return extra_time(self.simulation.cost, graph.plain.cost)
+
+
+def extra_time(cost: float, plain_cost: float) -> float:
+    """As a share of the plain step's."""
+    return max(0.0, cost / plain_cost - 1) if plain_cost else 0.0
 
 
 class Ladder:
@@ -168,7 +174,8 @@ class Ladder:
         simulation = simulate(self.graph, schedule, link)
         peak = max(simulation.peak, safe_peak(simulation) if self.graph.pooled else 0)
         computed = [i for i in runs(schedule) if not self.graph.views[i]]
-        return Plan(schedule, simulation, max(peak, least_peak), len(computed) - len(set(computed)))
+        repeats = len(computed) - len(set(computed))
+        return Plan(self.graph, schedule, simulation, max(peak, least_peak), repeats)
 
 
 def _drafts(timeline: Timeline, extra_cost: float) -> Iterator[_Draft]:

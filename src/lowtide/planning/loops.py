@@ -7,6 +7,7 @@ pass (after Gruslys et al., 2016); tapes never stand in for snapshots, which the
 """
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,8 @@ from numpy.typing import NDArray
 
 MOST_REPEATS = 10
 """A budget never makes a step run more often than this again; that is about four times the time."""
+
+_TAPE_LENGTHS = 48  # that are tried where the tape's length is fixed
 
 Counts = NDArray[np.int64]
 
@@ -29,6 +32,8 @@ class Footprint:
     snapshot: int
     taped: int
     guesses: tuple[str, ...] = ()
+    slots: bool = False
+    """Whether snapshots and taped steps each fill an array of a fixed size, as under XLA."""
 
     @property
     def fixed(self) -> int:
@@ -58,9 +63,10 @@ def plan_within(length: int, footprint: Footprint, budget: int) -> LoopPlan | No
     room = budget - footprint.fixed
     if length * footprint.taped <= room:
         return _plan([-length], footprint)
-    capacities = _capacities(length, footprint, room)
-    reach = _reach(length, capacities, MOST_REPEATS)
-    return _plan(_moves(length, reach), footprint) if reach else None
+    reaches = [r for c in _choices(length, footprint, room) if (r := _reach(length, c))]
+    fewest = min(map(len, reaches), default=0)
+    plans = (_plan(_moves(length, reach), footprint) for reach in reaches if len(reach) == fewest)
+    return min(plans, key=lambda plan: plan.runs, default=None)
 
 
 def plan_with_snapshots(length: int, footprint: Footprint, snapshots: int) -> LoopPlan:
@@ -74,20 +80,28 @@ def least_budget(length: int, footprint: Footprint, repeats: int) -> int:
     everything = length * footprint.taped
 
     def is_enough(room: int) -> bool:
-        return bool(_reach(length, _capacities(length, footprint, room), repeats))
+        return any(_reach(length, each, repeats) for each in _choices(length, footprint, room))
 
     return footprint.fixed + bisect_left(range(everything), True, key=is_enough)
 
 
-def _capacities(length: int, footprint: Footprint, room: int) -> Counts:
-    """How many steps can be taped beside one snapshot, beside two, and so on."""
+def _choices(length: int, footprint: Footprint, room: int) -> Iterator[Counts]:
+    """Ways to divide `room`: how many steps can be taped beside one snapshot, two, and so on."""
     taped, snapshot = footprint.taped, footprint.snapshot
-    most = (room - taped) // snapshot if snapshot else length * (room >= taped)
-    held = np.arange(1, min(most, length) + 1, dtype=np.int64)
-    return (room - held * snapshot) // taped
+
+    def snapshots_beside(steps: int) -> int:
+        left = room - steps * taped
+        return 0 if left < 0 else min(left // snapshot if snapshot else length, length)
+
+    if not footprint.slots:
+        held = np.arange(1, snapshots_beside(1) + 1, dtype=np.int64)
+        yield (room - held * snapshot) // taped
+        return
+    for steps in np.unique(np.geomspace(1, max(1, length), _TAPE_LENGTHS).round()).astype(int):
+        yield np.full(snapshots_beside(int(steps)), steps, np.int64)
 
 
-def _reach(length: int, capacities: Counts, repeats: int) -> list[Counts]:
+def _reach(length: int, capacities: Counts, repeats: int = MOST_REPEATS) -> list[Counts]:
     """`[r][j]`: the longest stretch that starts at snapshot j and needs only r repeats.
 
     Such a stretch is one with r - 1 repeats at each depth from j to some last one, and then a
@@ -127,4 +141,6 @@ def _plan(moves: list[int], footprint: Footprint) -> LoopPlan:
         if move <= 0:
             held.append(waiting * footprint.snapshot - move * footprint.taped)
         waiting += 1 if move > 0 else -1
+    if footprint.slots:
+        held = [(deepest + bool(deepest)) * footprint.snapshot - min(moves) * footprint.taped]
     return LoopPlan(moves, footprint.fixed + max(held), held[0], deepest)

@@ -103,7 +103,7 @@ def _with_readers_before_writers(graph: Graph) -> list[list[int]]:
         for resource in op.writes:
             before[index] = list(dict.fromkeys([*before[index], *users.pop(resource, ())]))
         for value in op.inputs:
-            if graph.large[value] and graph.root[value] != value:
+            if graph.large[value] and graph.producer[graph.root[value]] < 0:
                 users[graph.root[value]].append(index)
     return before
 

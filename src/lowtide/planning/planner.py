@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 from lowtide.graph import Graph
@@ -40,7 +41,7 @@ class Planner:
         link: Link | None = None,
         swap_all: bool = False,
     ) -> None:
-        self.graph, self.recompute, self.link = graph, recompute, link
+        self.graph, self.recompute, self.link, self._swap_all = graph, recompute, link, swap_all
         self.has_requests = bool(graph.cuts or (link and swap_all))
         self._staying = [] if link and self.has_requests else [Ladder(graph, recompute)]
         self._swapping = [
@@ -48,17 +49,30 @@ class Planner:
             for exposure in _EXPOSURES
             if link and (recompute or exposure == _EXPOSURES[0])
         ]
+        self._peers = list(map(self.of, graph.peers))
+
+    def of(self, graph: Graph) -> "Planner":
+        """With the same means, for another graph."""
+        return Planner(graph, self.recompute, self.link, self._swap_all)
 
     @cached_property
     @_uncollected()
     def plain_peak(self) -> int:
         """The likely peak when the framework chooses the order."""
         simulation = simulate_plain(self.graph.plain)
-        return likely_peak(simulation) if self.graph.pooled else simulation.peak
+        own = likely_peak(simulation) if self.graph.pooled else simulation.peak
+        return max([own, *(peer.plain_peak for peer in self._peers)])
 
     @_uncollected()
     def within(self, budget: int, progress: Progress | None = None) -> Plan | None:
         """The quickest plan found. Those that do not swap always take part."""
+        plan = self._own_within(budget, progress)
+        peers = [found for peer in self._peers if plan and (found := peer.within(budget, progress))]
+        if plan is None or len(peers) < len(self._peers):
+            return None
+        return _joined(plan, peers)
+
+    def _own_within(self, budget: int, progress: Progress | None) -> Plan | None:
         plans = [plan for each in self._staying if (plan := each.within(budget, progress))]
         for ladder in self._swapping if not plans or plans[0].repeats else ():
             if (plan := ladder.within(budget, progress)) is None:
@@ -72,4 +86,11 @@ class Planner:
     def smallest(self, progress: Progress | None = None) -> Plan:
         """The plan with the lowest peak."""
         plans = [ladder.smallest(progress) for ladder in (*self._staying, *self._swapping[:1])]
-        return min(plans, key=lambda plan: (plan.peak, plan.simulation.cost))
+        plan = min(plans, key=lambda plan: (plan.peak, plan.simulation.cost))
+        return _joined(plan, [peer.smallest(progress) for peer in self._peers])
+
+
+def _joined(plan: Plan, peers: list[Plan]) -> Plan:
+    if not peers:
+        return plan
+    return replace(plan, peak=max(each.peak for each in (plan, *peers)), peers=tuple(peers))

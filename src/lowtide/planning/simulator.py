@@ -59,11 +59,11 @@ def simulate(graph: Graph, schedule: Schedule, link: Link | None = None) -> Simu
             raise IllegalScheduleError(f"{op.name} needs a value that is still on its way")
         if done[target] and op.effect:
             raise IllegalScheduleError(f"the effect {op.name} runs twice")
-        if not all(done[other] for other in before[target]):
+        if not all(map(done.__getitem__, before[target])):
             raise IllegalScheduleError(f"{op.name} runs before something that it must follow")
-        if not all(value in memory.block for value in op.inputs):
+        if not all(map(memory.block.__contains__, op.inputs)):
             raise IllegalScheduleError(f"{op.name} needs a value that was freed")
-        if any(value in memory.block for value in op.outputs):
+        if not memory.block.keys().isdisjoint(op.outputs):
             raise IllegalScheduleError(f"{op.name} makes a value that is still held")
         done[target] = True
         cost += op.cost

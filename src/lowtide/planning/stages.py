@@ -145,7 +145,7 @@ def expand(problem: Stages, runs: list[list[int]]) -> list[Step]:
 
     There, `~stage` stands for a load.
     """
-    graph = problem.graph
+    graph, producer = problem.graph, problem.graph.producer
     stage_of = {stage.op: s for s, stage in enumerate(problem.stages)}
     order: list[Step] = []
     unstored = {~stage for stages in runs for stage in stages if stage < 0}
@@ -158,9 +158,8 @@ def expand(problem: Stages, runs: list[list[int]]) -> list[Step]:
 
     def stale_views(index: int) -> list[int]:
         op = graph.ops[index]
-        makers = [graph.producer[value] for value in op.inputs]
-        awaited = [other for other in op.after if other not in ran]
-        return [other for other in (*makers, *awaited) if other in lazy]
+        makers = [other for value in op.inputs if (other := producer[value]) in lazy]
+        return makers + [o for o in op.after if o in lazy and o not in ran] if op.after else makers
 
     def run(index: int) -> None:
         current.discard(index)

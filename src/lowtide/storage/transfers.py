@@ -1,16 +1,20 @@
 """Moves arrays to and from swap files in the background, straight from their own memory."""
 
+import math
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
 from lowtide.storage.swap_file import Block, SwapFile
+
+_ALIGNMENT = 64
 
 
 @dataclass
@@ -34,21 +38,21 @@ class Stash:
 
     def __init__(self, folder: str) -> None:
         self._file = _file_in(folder)
-        self._blocks: dict[int, list[Block]] = {}
-        self._pending: dict[int, Future[None]] = {}
+        self._blocks: dict[Hashable, list[Block]] = {}
+        self._pending: dict[Hashable, Future[None]] = {}
         with _worker_lock:
             _worker()
 
-    def start_write(self, key: int, array: np.ndarray) -> None:
+    def start_write(self, key: Hashable, array: np.ndarray) -> None:
         """`array` must stay as it is until `wait` returns."""
         self._blocks[key] = []
         totals.written += array.nbytes
         self._pending[key] = _submit(partial(self._file.write, _bytes(array), self._blocks[key]))
 
-    def start_read(self, key: int, array: np.ndarray) -> None:
+    def start_read(self, key: Hashable, array: np.ndarray) -> None:
         self._pending[key] = _submit(partial(self._file.read, self._blocks[key], _bytes(array)))
 
-    def wait(self, key: int) -> None:
+    def wait(self, key: Hashable) -> None:
         """Raises SwapError if the transfer failed. Otherwise its array is no longer held."""
         start = time.perf_counter()
         self._pending.pop(key).result()
@@ -66,6 +70,14 @@ def settle() -> None:
     """Wait until all that was asked for so far is done."""
     if _worker.cache_info().currsize:
         _submit(lambda: None).result()
+
+
+def aligned_array(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Uninitialised memory that a framework takes over without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return np.ndarray(shape, dtype, memory.data, start)
 
 
 def _bytes(array: np.ndarray) -> memoryview:

@@ -5,7 +5,7 @@ import inspect
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, overload
@@ -17,7 +17,13 @@ from lowtide.notices import Warner, say
 from lowtide.planning.stages import Recompute
 from lowtide.reports.status import headline, warn_of_guesses, warn_of_idle_requests
 from lowtide.transforms.decision import Decision, decide
-from lowtide.transforms.options import Options, SwapLike, check_options, decorator_arguments
+from lowtide.transforms.options import (
+    Options,
+    SwapLike,
+    check_count,
+    check_options,
+    decorator_arguments,
+)
 from lowtide.transforms.plans import CAPACITY, Entry, Plans, shared_shapes
 from lowtide.transforms.tracing import planning
 
@@ -32,12 +38,12 @@ class PlannedFunction:
         fn: Callable[..., Any],
         options: Options,
         backend: Backend | None = None,
-        wants_xla: bool = False,
+        donate: Sequence[int] = (),
     ) -> None:
         keep_wrapped(functools.update_wrapper(self, fn, updated=()))
         self.fn, self.options = fn, options
         self.plans: Plans[Entry] = Plans()
-        self._backend, self._wants_xla = backend, wants_xla
+        self._backend, self._donate = backend, donate
         self._warn = Warner()
         self._lock = threading.RLock()
 
@@ -46,7 +52,7 @@ class PlannedFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         backend = self.backend(args, kwargs)
-        call = backend.bind(args, kwargs)
+        call = self.bind(backend, args, kwargs)
         with self._lock:
             entry = self.plans.get(call) or self._shared_entry(backend, call)
             entry = entry or self._add_plan(backend, call)
@@ -56,12 +62,15 @@ class PlannedFunction:
 
     def backend(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Backend:
         if self._backend is None:
-            self._backend = backends.choose((args, kwargs), _names_used_by(self.fn))
+            self._backend = backends.choose((args, kwargs), backends.names_used_by(self.fn))
         return self._backend
+
+    def bind(self, backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        return backend.bind(args, kwargs, self._donate)
 
     def trace(self, backend: Backend, call: Call, repeatable: bool = False) -> Trace:
         with planning():
-            return backend.trace(self.fn, call, repeatable)
+            return backend.trace(self.fn, call, repeatable, self.options.xla)
 
     def decide(
         self,
@@ -84,7 +93,9 @@ class PlannedFunction:
         call = replace(call, shapes=shapes)
         if self.plans.get(call) is None:
             with planning():
-                program = backend.any_size(self.fn, call, self.plans.next_stream())
+                program = backend.any_size(
+                    self.fn, call, self.plans.next_stream(), self.options.xla
+                )
             self.plans.add(call, Entry(program))
         return self.plans.get(call)
 
@@ -93,7 +104,7 @@ class PlannedFunction:
         granted = max((entry.limit for entry in related), default=0)
         decision = self.decide(backend, call, self.options, self._warn, granted)
         graph = decision.trace.graph
-        self._announce(backend, decision, max((entry.plain_peak for entry in related), default=0))
+        self._announce(decision, max((entry.plain_peak for entry in related), default=0))
         entry = Entry(
             program=decision.program(stream=self.plans.next_stream()),
             limit=decision.limit or sys.maxsize,
@@ -112,9 +123,7 @@ class PlannedFunction:
             )
         return entry
 
-    def _announce(self, backend: Backend, decision: Decision, largest_so_far: int) -> None:
-        if self._wants_xla and not backend.compiles():
-            self._warn("xla", "XLA would undo the plan, so this step runs without jit_compile.")
+    def _announce(self, decision: Decision, largest_so_far: int) -> None:
         if decision.limit is not None:
             warn_of_guesses(self._warn, decision.trace.graph)
         warn_of_idle_requests(self._warn, decision.planner, decision.plan)
@@ -156,15 +165,6 @@ def keep_wrapped(wrapper: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def _names_used_by(fn: Callable[..., Any]) -> list[Any]:
-    """The globals and closed-over objects of `fn`, which give away its framework."""
-    target = inspect.unwrap(getattr(fn, "func", fn))
-    if not (inspect.isfunction(target) or inspect.ismethod(target)):
-        return [fn]
-    used = inspect.getclosurevars(target)
-    return [fn, *used.nonlocals.values(), *used.globals.values()]
-
-
 @overload
 def function(
     fn: Callable[..., Any],
@@ -174,6 +174,7 @@ def function(
     recompute: Recompute = ...,
     jit_compile: bool | None = ...,
     backend: str | None = ...,
+    donate_argnums: int | Sequence[int] = ...,
 ) -> PlannedFunction: ...
 @overload
 def function(
@@ -184,6 +185,7 @@ def function(
     recompute: Recompute = ...,
     jit_compile: bool | None = ...,
     backend: str | None = ...,
+    donate_argnums: int | Sequence[int] = ...,
 ) -> Callable[[Callable[..., Any]], PlannedFunction]: ...
 def function(
     fn: Callable[..., Any] | BudgetLike = None,
@@ -193,18 +195,22 @@ def function(
     recompute: Recompute = True,
     jit_compile: bool | None = None,
     backend: str | None = None,
+    donate_argnums: int | Sequence[int] = (),
 ) -> Any:
     """Compile `fn` as tf.function or jax.jit would, so that it runs within `budget`.
 
     `fn` is a whole step: forward pass, gradients and update. As a decorator, write
     `@function`, `@function("2GB")` or `@function(budget="2GB")`. `backend` is "tensorflow"
-    or "jax", for when the arguments and the code do not show which.
+    or "jax", for when the arguments and the code do not show which. `donate_argnums` is
+    jax.jit's.
     """
     target, budget = decorator_arguments("function", fn, budget, "auto")
-    options = check_options(budget, recompute, swap)
+    options = replace(check_options(budget, recompute, swap), xla=bool(jit_compile))
+    places = donate_argnums if isinstance(donate_argnums, Sequence) else [donate_argnums]
+    donate = [check_count("donate_argnums", place, least=0) for place in places]
     chosen = None if backend is None else backends.load(backend)
 
     def decorate(fn: Callable[..., Any]) -> PlannedFunction:
-        return PlannedFunction(fn, options, chosen, wants_xla=bool(jit_compile))
+        return PlannedFunction(fn, options, chosen, donate)
 
     return decorate if target is None else decorate(target)

@@ -24,6 +24,7 @@ class Options:
     recompute: Recompute = True
     swap: str | None = None
     """HOST, or the absolute path of a folder."""
+    xla: bool = False
 
 
 def check_swap(swap: SwapLike) -> str | None:

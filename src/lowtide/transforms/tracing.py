@@ -15,8 +15,8 @@ def is_planning() -> bool:
     return _planning.get()
 
 
-def planning() -> AbstractContextManager[None]:
-    return setting(_planning, True)
+def planning(flag: bool = True) -> AbstractContextManager[None]:
+    return setting(_planning, flag)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from lowtide.backends.protocol import Call
 from lowtide.backends.statics import ByIdentity, static_key
 
 
-def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def bind(args: tuple[Any, ...], kwargs: dict[str, Any], donate: Sequence[int] = ()) -> Call:
     """Numbers are traced as by jax.jit. None, bools, strings and other objects are static."""
     structure: Any
     leaves, structure = jax.tree.flatten((args, kwargs))
@@ -35,7 +35,9 @@ def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
             [_held(statics[p]) if p in statics else next(supply) for p in places]
         )
 
-    return Call(kind, tuple(tensor.shape for tensor in tensors), tensors, rebuild, symbolic)
+    owners = [i for i, arg in enumerate(args) for x in jax.tree.leaves(arg) if _is_traced(x)]
+    donated = tuple(place for place, owner in enumerate(owners) if owner in donate)
+    return Call(kind, tuple(x.shape for x in tensors), tensors, rebuild, symbolic, donated)
 
 
 def as_array(value: Any) -> jax.Array:

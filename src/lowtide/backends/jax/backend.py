@@ -1,39 +1,59 @@
 """The backend protocol for JAX."""
 
 from collections.abc import Callable
-from typing import Any
+from importlib import import_module
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from lowtide.backends.jax.arguments import bind
 from lowtide.backends.jax.capture import Inlined, trace
-from lowtide.backends.jax.devices import available, live_bytes, reset_peak, synchronize, usage
-from lowtide.backends.protocol import Call, Program
-from lowtide.errors import UnsupportedError
+from lowtide.backends.jax.devices import (
+    available,
+    current,
+    live_bytes,
+    reset_peak,
+    synchronize,
+    usage,
+)
+from lowtide.backends.links import disk_link
+from lowtide.backends.protocol import CUT, HOST, Call, Loops, Program
+from lowtide.graph import costs
 from lowtide.graph.costs import Link
 
 __all__ = ["available", "bind", "live_bytes", "reset_peak", "synchronize", "trace", "usage"]
 
 
-def compiles() -> bool:
-    return True
+def loops() -> Loops:
+    return cast(Loops, import_module("lowtide.backends.jax.loops"))
+
+
+def mark_cut(leaf: Any) -> Any:
+    return checkpoint_name(leaf, CUT) if isinstance(leaf, jax.core.Tracer) else leaf
 
 
 def is_on_host() -> bool:
-    return jax.default_backend() == "cpu"
+    return bool(current().platform == "cpu")
 
 
 def link(swap: str) -> Link | None:
-    raise UnsupportedError(
-        "lowtide cannot swap on JAX. Leave swap= out; the budget is then met by recomputing."
-    )
+    if swap != HOST:
+        return disk_link(swap, on_cpu=is_on_host())
+    if not is_on_host():
+        return costs.HOST_LINK
+    # Further CPU devices stand in for accelerators.
+    return costs.HOST_LINK if current().id else None
 
 
-def any_size(fn: Callable[..., Any], call: Call, stream: int) -> Program:
+def any_size(fn: Callable[..., Any], call: Call, stream: int, xla: bool) -> Program:
     run = Inlined(fn, call).run
-    return run if call.symbolic else jax.jit(run)
+    if call.symbolic:
+        return run
+    compiled = jax.jit(lambda *tensors: run(tensors), donate_argnums=call.donated)
+    return lambda tensors: compiled(*tensors)
 
 
 def leaves(result: Any) -> list[tuple[str, np.ndarray]]:

@@ -1,32 +1,41 @@
 """Traces a function, and turns the trace into programs."""
 
+import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import jax
-from jax.extend import core
 
 from lowtide.backends import protocol
 from lowtide.backends.jax import devices
-from lowtide.backends.jax.arguments import as_array
-from lowtide.backends.jax.compiler import Compiler, Executable, compile_function
+from lowtide.backends.jax.compiler import Compiler, Executable
 from lowtide.backends.jax.emit import emit
-from lowtide.backends.jax.equations import flatten
-from lowtide.backends.jax.lowering import lower
+from lowtide.backends.jax.equations import Flat, flatten, size_of
+from lowtide.backends.jax.lowering import equation_for, lower, rates_of
 from lowtide.backends.protocol import Call, Program, Variable
 from lowtide.backends.tracing import trace_error
 from lowtide.errors import LowtideWarning
 from lowtide.graph import Graph
-from lowtide.planning.schedule import Schedule
+from lowtide.graph.donation import with_donations
+from lowtide.graph.rewrites import shared_concatenations
+from lowtide.planning.ladder import Plan
+from lowtide.planning.segments import Segment, Segmenter
 
 # Traced shapes and slice bounds raise plain TypeErrors and IndexErrors.
 _NEEDS_A_VALUE = ("concrete values", "must have static", "must be static")
 
 
-def trace(fn: Callable[..., Any], call: Call, repeatable: bool = False) -> protocol.Trace:
-    """JAX's random numbers follow from their keys, so every trace is repeatable."""
+def trace(
+    fn: Callable[..., Any], call: Call, repeatable: bool = False, xla: bool = True
+) -> protocol.Trace:
+    """JAX's random numbers follow from their keys, so every trace is repeatable.
+
+    A `repeatable` one is run several times on the same arrays, and so donates none.
+    """
     if call.symbolic:
         warnings.warn(
             "lowtide: the budget is not kept inside jax.jit, grad, vmap, disable_jit or "
@@ -37,32 +46,50 @@ def trace(fn: Callable[..., Any], call: Call, repeatable: bool = False) -> proto
         )
         return Inlined(fn, call)
 
+    closed, results = jaxpr_of(Inlined(fn, call).run, call.tensors)
+    flat = flatten(closed, call.donated)
+    flat.donated *= not repeatable
+    return Trace(flat, jax.tree.structure(results), call.tensors)
+
+
+def jaxpr_of(fn: Callable[..., Any], *examples: Any) -> tuple[Any, Any]:
+    """The closed jaxpr, and the results' shapes."""
     try:
-        closed, results = jax.make_jaxpr(Inlined(fn, call).run, return_shape=True)(call.tensors)
+        return jax.make_jaxpr(lambda *given: fn(*given), return_shape=True)(*examples)
     except (TypeError, IndexError) as error:
         reason = str(error).partition("\n")[0]
         if not isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError) and not any(
-            phrase in reason for phrase in _NEEDS_A_VALUE
+            phrase in str(error) for phrase in _NEEDS_A_VALUE
         ):
             raise
         hint = "Python numbers are traced too; fix one with functools.partial."
         raise trace_error(error, f"{reason}\n{hint}") from error
-    return Trace(closed, jax.tree.structure(results), call.tensors)
 
 
 class Trace:
-    def __init__(self, closed: core.ClosedJaxpr, structure: Any, tensors: Sequence[Any]) -> None:
-        self._closed, self._structure = closed, structure
-        self._flat = flatten(closed)
-        device = devices.current([*tensors, *self._flat.constants.values()])
-        self._compiler = Compiler(self._flat.avals, device)
+    def __init__(self, flat: Flat, structure: Any, tensors: Sequence[Any]) -> None:
+        self._flat, self._structure = flat, structure
+        self._inputs = [*flat.arguments, *flat.constants]
+        arrays = [*tensors, *flat.constants.values()]
+        self._compiler = compiler = Compiler(flat.avals, devices.current(arrays))
+        self._successors = _successors(flat)
+        compiler.shardings.update(zip(self._inputs, devices.shardings(arrays), strict=False))
+        for old, new in self._successors.items() if compiler.shardings else ():
+            compiler.shardings.setdefault(new, compiler.shardings[old])
+        self._unfused = shared_concatenations(lower(flat, compiler))
+        self._segmenter = Segmenter(
+            self._unfused, rates_of(compiler), lambda s: self._compile(s).allocated, self._finish
+        )
 
-    @cached_property
+    @property
     def graph(self) -> Graph:
-        return lower(self._flat, self._compiler)
+        return self._segmenter.graph
 
     def plain_peak(self) -> int | None:
-        return self.graph.resident + self._plain.output + self._plain.scratch
+        return self.graph.resident + self._plain.allocated
+
+    def refine(self, plan: Plan | None, limit: int) -> bool:
+        return self._segmenter.refine(plan, limit)
 
     def dtypes(self) -> set[str]:
         return {aval.dtype.name for aval in self._flat.avals if hasattr(aval, "dtype")}
@@ -72,25 +99,65 @@ class Trace:
 
     def plain(self, stream: int) -> Program:
         run, structure = self._plain.run, self._structure
-        constants = [as_array(constant) for constant in self._closed.consts]
-        return lambda tensors: structure.unflatten(run(*constants, *tensors))
+        constants = list(self._flat.constants.values())  # compiling them in would copy them
+        return self._placing(lambda arrays: structure.unflatten(run(*arrays, *constants)))
 
-    def emit(self, schedule: Schedule, limit: int, stream: int, swap: str | None) -> Program:
-        run = emit(self._flat, self.graph, self._compiler, schedule, limit)
+    def emit(self, plan: Plan, limit: int, stream: int, swap: str | None) -> Program:
+        run = emit(self._flat, self._segmenter.steps(plan, limit), self._compile, swap)
         structure = self._structure
-        return lambda tensors: structure.unflatten(run(tensors))
+        return self._placing(lambda arrays: structure.unflatten(run(arrays)))
+
+    def _placing(self, program: Program) -> Program:
+        """On several devices, an array that is on one is copied to all, as jax.jit does."""
+        shardings = [self._compiler.shardings.get(value) for value in self._flat.arguments]
+        if not any(shardings):
+            return program
+        return lambda arrays: program(
+            [
+                x if x.committed else jax.device_put(x, s)
+                for x, s in zip(arrays, shardings, strict=True)
+            ]
+        )
 
     @cached_property
     def _plain(self) -> Executable:
-        jaxpr = self._closed.jaxpr
-        count = len(jaxpr.constvars)
+        flat = self._flat
+        donated = [flat.arguments.index(value) for value in self._successors]
+        return self._compiler.compile(flat.equations, self._inputs, flat.results, donated)
 
-        # Constants are passed in, as compiling them in would copy them.
-        def step(*arrays: Any) -> Any:
-            return jax.core.eval_jaxpr(jaxpr, arrays[:count], *arrays[count:])
+    def _compile(self, segment: Segment) -> Executable:
+        equations = [equation_for(self._unfused.ops[m], self._flat) for m in segment.members]
+        return self._compiler.compile(equations, segment.inputs, segment.outputs)
 
-        avals = [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)]
-        return compile_function(step, avals, jaxpr.eqns, self._compiler.device)
+    def _finish(self, graph: Graph) -> Graph:
+        """Sizes become those on one device."""
+        compiler, avals = self._compiler, self._flat.avals
+        values = list(graph.values)
+        if compiler.shardings:
+            made = [v for op in graph.ops for v in op.outputs if size_of(avals[v])]
+            compiler.spread(self._flat.equations, self._inputs, made)
+        for value, sharding in compiler.shardings.items():
+            elements = math.prod(sharding.shard_shape(avals[value].shape))
+            values[value] = replace(values[value], size=elements * avals[value].dtype.itemsize)
+        return with_donations(replace(graph, values=tuple(values)), self._successors)
+
+
+def _successors(flat: Flat) -> dict[int, int]:
+    """For each donated argument, the first free result of its type, as jax.jit pairs them."""
+
+    def kind(value: int) -> Any:
+        return flat.avals[value].shape, flat.avals[value].dtype
+
+    free: dict[Any, list[int]] = defaultdict(list)
+    for value in reversed(dict.fromkeys(flat.results)):
+        if value not in flat.donated:
+            free[kind(value)].append(value)
+    unchanged = set(flat.results)
+    return {
+        old: old if old in unchanged else free[kind(old)].pop()
+        for old in flat.donated
+        if old in unchanged or free[kind(old)]
+    }
 
 
 class Inlined:
@@ -117,5 +184,8 @@ class Inlined:
     def plain(self, stream: int) -> Program:
         return self.run
 
-    def emit(self, schedule: Schedule, limit: int, stream: int, swap: str | None) -> Program:
+    def refine(self, plan: Plan | None, limit: int) -> bool:
+        return False
+
+    def emit(self, plan: Plan, limit: int, stream: int, swap: str | None) -> Program:
         return self.run

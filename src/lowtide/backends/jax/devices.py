@@ -1,6 +1,6 @@
 """The device that a budget is about, and its memory."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from lowtide.backends.protocol import Usage
 from lowtide.errors import UnsupportedError
 
 Device = Any
+Sharding = Any
 
 # A pool cannot be filled to the brim: its free memory ends up in pieces.
 _POOL_SHARE = 0.8
@@ -20,15 +21,28 @@ _live_arrays: Callable[[], list[jax.Array]] = jax.live_arrays
 
 def current(arrays: Iterable[jax.Array] = ()) -> Device:
     """Where jax.jit would run on `arrays`: where they are committed, or else the default."""
-    committed = (array for array in arrays if isinstance(array, jax.Array) and array.committed)
-    devices = {device for array in committed for device in array.devices()}
-    if len(devices) > 1:
-        raise UnsupportedError(
-            f"This step's arrays are on {len(devices)} devices, and lowtide plans JAX steps for "
-            "one. Move them to one device with jax.device_put, or use jax.jit."
-        )
+    devices = {device for array in _committed(arrays) for device in array.devices()}
     with jax.core.eval_context():
-        return devices.pop() if devices else jnp.zeros(()).device
+        return min(devices, key=lambda device: device.id) if devices else jnp.zeros(()).device
+
+
+def shardings(arrays: Sequence[jax.Array]) -> list[Sharding]:
+    """How each array is to lie on a step's devices. Empty if there is only one."""
+    spread: list[Any] = [array.sharding for array in _committed(arrays) if len(array.devices()) > 1]
+    if not spread:
+        return []
+    if not all(isinstance(s, jax.NamedSharding) and s.is_fully_addressable for s in spread):
+        raise UnsupportedError(
+            "lowtide plans JAX steps for the devices of one process, over which arrays are spread "
+            "with NamedSharding. Use jax.jit, with lowtide.checkpoint on the model's blocks."
+        )
+    everywhere = jax.NamedSharding(spread[0].mesh, jax.P())
+    return [array.sharding if _committed([array]) else everywhere for array in arrays]
+
+
+def _committed(arrays: Iterable[Any]) -> list[jax.Array]:
+    concrete = (array for array in arrays if not isinstance(array, jax.core.Tracer))
+    return [array for array in concrete if isinstance(array, jax.Array) and array.committed]
 
 
 def available(resident: int) -> int:
@@ -62,4 +76,4 @@ def live_bytes() -> int:
 def synchronize() -> None:
     for array in _live_arrays():
         array.block_until_ready()
-    jax.effects_barrier()  # type: ignore[no-untyped-call]
+    jax.effects_barrier()

@@ -1,11 +1,14 @@
 """A jaxpr as one flat list of equations on numbered values."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import jax
-from jax.extend import core
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core, source_info_util
 from jax.extend.core import primitives
 
 from lowtide.backends.jax.arguments import as_array
@@ -29,6 +32,8 @@ class Equation:
     source: core.JaxprEqn
     operands: tuple[Operand, ...]
     outputs: tuple[int, ...]
+    scope: str
+    """The names of the layers and transformations around it."""
 
     @property
     def inputs(self) -> tuple[int, ...]:
@@ -47,6 +52,8 @@ class Flat:
     arguments: list[int] = field(default_factory=list)
     constants: dict[int, jax.Array] = field(default_factory=dict)
     results: list[int] = field(default_factory=list)
+    donated: list[int] = field(default_factory=list)
+    """The arguments that the caller gives up."""
 
 
 def size_of(aval: Any) -> int:
@@ -54,8 +61,17 @@ def size_of(aval: Any) -> int:
     return int(aval.size * aval.dtype.itemsize) if is_array else 0
 
 
-def flatten(closed: core.ClosedJaxpr) -> Flat:
-    """Inline calls, and drop equations that reach neither a result nor an effect."""
+def is_dense(aval: Any) -> bool:
+    """Whether it is an array of numbers, and no key or token."""
+    dtype = getattr(aval, "dtype", jax.dtypes.float0)
+    return dtype != jax.dtypes.float0 and not jnp.issubdtype(dtype, jax.dtypes.extended)
+
+
+def flatten(closed: core.ClosedJaxpr, donated: Sequence[int] = ()) -> Flat:
+    """Inline calls, and drop equations that reach neither a result nor an effect.
+
+    A function that is nothing but a jax.jit donates what that does, besides `donated`.
+    """
     flat = Flat()
     known: dict[int, int] = {}
 
@@ -74,7 +90,7 @@ def flatten(closed: core.ClosedJaxpr) -> Flat:
             flat.constants[known[id(array)]] = as_array(array)
         return known[id(array)]
 
-    def inline(body: Any, operands: Sequence[Operand]) -> list[Operand]:
+    def inline(body: Any, operands: Sequence[Operand], outer: str) -> list[Operand]:
         jaxpr, consts = (
             (body.jaxpr, body.consts) if isinstance(body, core.ClosedJaxpr) else (body, ())
         )
@@ -86,11 +102,12 @@ def flatten(closed: core.ClosedJaxpr) -> Flat:
             return [atom if isinstance(atom, core.Literal) else names[atom] for atom in atoms]
 
         for eqn in jaxpr.eqns:
+            scope = f"{outer}/{eqn.source_info.name_stack}"
             if eqn.primitive in _BODIES:
-                results = inline(eqn.params[_BODIES[eqn.primitive]], read(eqn.invars))
+                results = inline(eqn.params[_BODIES[eqn.primitive]], read(eqn.invars), scope)
             else:
                 outputs = tuple(value(var.aval) for var in eqn.outvars)
-                flat.equations.append(Equation(eqn, tuple(read(eqn.invars)), outputs))
+                flat.equations.append(Equation(eqn, tuple(read(eqn.invars)), outputs, scope))
                 results = list(outputs)
             names.update(zip(eqn.outvars, results, strict=True))
         return read(jaxpr.outvars)
@@ -98,25 +115,64 @@ def flatten(closed: core.ClosedJaxpr) -> Flat:
     flat.arguments = [value(aval) for aval in closed.in_avals]
     flat.results = [
         result if isinstance(result, int) else constant(result.val, result.aval)
-        for result in inline(closed, flat.arguments)
+        for result in inline(closed, flat.arguments, "")
     ]
-    flat.equations = _needed(flat.equations, flat.results)
+    flat.equations = needed(flat.equations, flat.results)
+    given_up = {closed.jaxpr.invars[place] for place in donated}
+    for eqn in closed.eqns if len(closed.eqns) == 1 else ():
+        given_up.update(compress(eqn.invars, eqn.params.get("donated_invars", ())))
+    pairs = zip(flat.arguments, closed.jaxpr.invars, strict=True)
+    flat.donated = [value for value, var in pairs if var in given_up]
     return flat
 
 
-def _needed(equations: list[Equation], results: list[int]) -> list[Equation]:
+def needed(
+    equations: Sequence[Equation], results: Iterable[int], effects: bool = True
+) -> list[Equation]:
     wanted, kept = set(results), []
     for equation in reversed(equations):
-        if equation.effect or wanted.intersection(equation.outputs):
+        if (effects and equation.effect) or wanted.intersection(equation.outputs):
             wanted.update(equation.inputs)
             kept.append(equation)
     return kept[::-1]
 
 
+def evaluate(equations: Iterable[Equation], values: dict[int, Any]) -> dict[int, Any]:
+    """Adds the results of `equations` to `values`."""
+    for equation in equations:
+        eqn: Any = equation.source
+        operands = [values[o] if isinstance(o, int) else o.val for o in equation.operands]
+        with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+            result = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+        results = result if eqn.primitive.multiple_results else [result]
+        values.update(zip(equation.outputs, results, strict=True))
+    return values
+
+
+def outline(
+    equations: Sequence[Equation], inputs: Sequence[int], outputs: Sequence[int]
+) -> Hashable:
+    """Equal for the same computation on values with other numbers."""
+    names: dict[int, Hashable] = {value: place for place, value in enumerate(inputs)}
+
+    def name(operand: Operand) -> Hashable:
+        if isinstance(operand, int):
+            return names[operand]
+        return operand.aval, np.asarray(operand.val).tobytes()
+
+    lines = []
+    for line, equation in enumerate(equations):
+        eqn = equation.source
+        operands = tuple(map(name, equation.operands))
+        lines.append((eqn.primitive, tuple(eqn.params.items()), eqn.ctx, operands))
+        names.update((value, (line, place)) for place, value in enumerate(equation.outputs))
+    return tuple(lines), tuple(map(name, outputs))
+
+
 def _has_effect(eqn: core.JaxprEqn) -> bool:
-    # rng_uniform draws from XLA's hidden state without declaring it.
+    # rng_uniform draws from XLA's hidden state without declaring it. Callbacks may swap.
     return (
         bool(eqn.effects)
-        or eqn.primitive.name == "rng_uniform"
+        or eqn.primitive.name in ("rng_uniform", "pure_callback")
         or any(_has_effect(e) for body in core.jaxprs_in_params(eqn.params) for e in body.eqns)
     )

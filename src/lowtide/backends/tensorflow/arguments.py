@@ -8,9 +8,14 @@ import tensorflow as tf
 
 from lowtide.backends.protocol import Call
 from lowtide.backends.statics import ByIdentity, static_key
+from lowtide.errors import UnsupportedError
 
 
-def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def bind(args: tuple[Any, ...], kwargs: dict[str, Any], donate: Sequence[int] = ()) -> Call:
+    if donate:
+        raise UnsupportedError(
+            "donate_argnums is for JAX. On TensorFlow, update variables instead."
+        )
     structure = (args, kwargs)
     leaves = [_as_tensor(leaf) for leaf in tf.nest.flatten(structure)]
     parts = [_components(leaf) for leaf in leaves]

@@ -1,13 +1,14 @@
 """The backend protocol for TensorFlow."""
 
 from collections.abc import Callable
-from typing import Any
+from importlib import import_module
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
 
 from lowtide.backends.links import disk_link
-from lowtide.backends.protocol import HOST, Call, Program, Usage
+from lowtide.backends.protocol import CUT, HOST, Call, Loops, Program, Usage
 from lowtide.backends.tensorflow import devices, rates
 from lowtide.backends.tensorflow.arguments import bind
 from lowtide.backends.tensorflow.capture import trace
@@ -17,8 +18,12 @@ from lowtide.graph.costs import Link
 __all__ = ["available", "bind", "trace"]
 
 
-def compiles() -> bool:
-    return False
+def loops() -> Loops:
+    return cast(Loops, import_module("lowtide.backends.tensorflow.loops"))
+
+
+def mark_cut(leaf: Any) -> Any:
+    return tf.identity(leaf, name=CUT) if tf.is_symbolic_tensor(leaf) else leaf
 
 
 def is_on_host() -> bool:
@@ -32,8 +37,8 @@ def link(swap: str) -> Link | None:
     return None if device.name == devices.HOST_DEVICE else rates.host_link(device)
 
 
-def any_size(fn: Callable[..., Any], call: Call, stream: int) -> Program:
-    return trace(fn, call).plain(stream)
+def any_size(fn: Callable[..., Any], call: Call, stream: int, xla: bool) -> Program:
+    return trace(fn, call, xla=xla).plain(stream)
 
 
 def leaves(result: Any) -> list[tuple[str, np.ndarray]]:

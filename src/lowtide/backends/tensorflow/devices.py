@@ -38,7 +38,10 @@ class Device:
 def current() -> Device:
     """Where an operation created now would run: the enclosing tf.device, or else the default."""
     with tf.init_scope():
-        name = tf.zeros([]).device
+        return named(tf.zeros([]).device)
+
+
+def named(name: str) -> Device:
     spec = tf.DeviceSpec.from_string(name)
     kind = spec.device_type or ("GPU" if tf.config.list_logical_devices("GPU") else "CPU")
     gpu = kind != "CPU"

@@ -6,12 +6,13 @@ identities of its own, which wait for the previous such operation. No two of the
 adjacent, so no later rewrite can fuse them into a cycle or merge a repeat with its original.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from lowtide.backends.protocol import HOST
+from lowtide.backends.tensorflow import private
 from lowtide.backends.tensorflow.control_flow import TRIPS_AT_ONCE
 from lowtide.backends.tensorflow.functions import Assembler
 from lowtide.backends.tensorflow.lowering import Lowered
@@ -19,6 +20,7 @@ from lowtide.backends.tensorflow.movers import mover_for
 from lowtide.backends.tensorflow.nodes import attribute_type, new_node
 from lowtide.graph import Op
 from lowtide.planning.schedule import Step
+from lowtide.planning.segments import Segment
 
 
 class Emitter:
@@ -54,6 +56,7 @@ class Emitter:
         action, value = step
         if action == "run":
             self.run(value)
+        if action in ("run", "free"):
             return
         mover, dtype = self.mover, self.lowered.spec(value).dtype
         if action == "swap_out":
@@ -83,35 +86,41 @@ class Emitter:
     def run(self, index: int, after: Iterable[str] = ()) -> None:
         graph = self.lowered.graph
         op = graph.ops[index]
-        template = self.lowered.body.nodes[op.source].proto
-        inputs = [self.tensors[value] for value in op.inputs]
         after = [*after, *self.awaited(index), *(self._checked if op.writes else ())]
-        paced = graph.paced[index]
+        name = self._add(op, self.lowered.body.nodes[op.source].proto, after, graph.paced[index])
+        self._first_run.setdefault(index, name)
+
+    def call(self, segment: Segment, function: str) -> None:
+        """Run a segment as the library's function of that name, which XLA compiles."""
+        name = self.lowered.graph.ops[segment.members[-1]].name
+        node = new_node(f"{name}/compiled", "StatefulPartitionedCall")
+        node.attr["f"].func.name, node.attr[private.MUST_COMPILE].b = function, True
+        for key, values in (("Tin", segment.inputs), ("Tout", segment.outputs)):
+            node.attr[key].list.type[:] = [self.lowered.spec(value).dtype for value in values]
+            node.attr[key].list.SetInParent()
+        after = [other for member in segment.members for other in self.awaited(member)]
+        op = Op(node.name, segment.inputs, segment.outputs)
+        name = self._add(op, node, after, segment.paced)
+        for member in segment.members:
+            self._first_run.setdefault(member, name)
+
+    def _add(self, op: Op, template: Any, after: list[str], paced: bool) -> str:
+        inputs = [self.tensors[value] for value in op.inputs]
         if paced and self.previous:
-            gated = [p for p, value in enumerate(op.inputs) if graph.large[value]]
-            if template.op == "MaxPoolGrad":
-                gated = [
-                    p for p in gated if p != 1
-                ]  # oneDNN's fast kernel must see the pooling itself
+            gated = [p for p, value in enumerate(op.inputs) if self.lowered.graph.large[value]]
+            if template.op == "MaxPoolGrad":  # oneDNN's fast kernel must see the pooling itself
+                gated = [p for p in gated if p != 1]
             for position in gated or range(len(inputs[:1])):
                 inputs[position] = self._gate(op, position, template)
             if not inputs:
-                after += self.previous
-        proto = self.assembler.add(template, inputs, after)
-        if op.role in ("sum", "concat"):
-            proto.attr["N"].i = len(inputs) - op.settings
-        if op.role == "sum" and op.reuses:  # AddN does not work in place
-            proto.op = "AddV2"
-            del proto.attr["N"]
-        if "parallel_iterations" in proto.attr:
-            trips = proto.attr["parallel_iterations"]
-            trips.i = min(trips.i, TRIPS_AT_ONCE)
-        self._first_run.setdefault(index, proto.name)
+                after = [*after, *self.previous]
+        proto = add_operation(self.assembler, op, template, inputs, after)
         self.tensors.update(zip(op.outputs, self.assembler.tensors(proto), strict=True))
         if paced:
             self.previous = [proto.name]
         if op.effect:
             self.assembler.require(proto.name)
+        return str(proto.name)
 
     def _gate(self, op: Op, position: int, user: Any) -> str:
         value = op.inputs[position]
@@ -122,3 +131,19 @@ class Emitter:
         # Inside a tf.function the enclosing graph's optimiser still visits this function.
         gate.attr["_grappler_do_not_remove"].b = True
         return f"{self.assembler.add(gate, [self.tensors[value]], self.previous).name}:output:0"
+
+
+def add_operation(
+    assembler: Assembler, op: Op, template: Any, inputs: Sequence[str], after: Iterable[str] = ()
+) -> Any:
+    """A node for `op`, whose inputs a rewrite may have changed since `template` was traced."""
+    proto = assembler.add(template, inputs, after)
+    if op.role in ("sum", "concat"):
+        proto.attr["N"].i = len(inputs) - op.settings
+    if op.role == "sum" and op.reuses:  # AddN does not work in place
+        proto.op = "AddV2"
+        del proto.attr["N"]
+    if "parallel_iterations" in proto.attr:
+        trips = proto.attr["parallel_iterations"]
+        trips.i = min(trips.i, TRIPS_AT_ONCE)
+    return proto

@@ -54,7 +54,8 @@ class Halves:
             ) from error
         self._results, self._gradients = self._concrete.structured_outputs
         inputs = [*self._concrete.inputs, *seeds]
-        lowered, self._library = prepare(self._concrete, inputs, _with_free_results(self._concrete))
+        prepared = prepare(self._concrete, inputs, _with_free_results(self._concrete))
+        lowered, self._library = prepared.parts[0], prepared.library
         count = len(self._results)
         self._outputs = lowered.graph.outputs[:count], lowered.graph.outputs[count:]
         self._nodes = lowered.body.nodes

@@ -10,6 +10,7 @@ from lowtide.backends.tensorflow.devices import Device
 from lowtide.backends.tensorflow.nodes import Node
 from lowtide.backends.tensorflow.shapes import Spec, item_size
 from lowtide.graph.costs import Rates
+from lowtide.graph.ir import Fusion
 
 
 def _names(text: str) -> frozenset[str]:
@@ -34,6 +35,20 @@ _IN_PLACE = _TRANSCENDENTAL | _names(
 )
 _REDUCTIONS = _names("Sum Mean Prod Max Min All Any EuclideanNorm")
 _SHAPE_ONLY = _names("Shape ShapeN Size Rank ZerosLike OnesLike")
+
+_FUSION: dict[Fusion, frozenset[str]] = {
+    "view": _VIEWS
+    | _SLICES
+    | _SHAPE_ONLY
+    | _names("BroadcastTo Const Fill Range StatelessRandomGetKeyCounter Tile Transpose"),
+    "end": _REDUCTIONS
+    | _names("BiasAddGrad ConcatV2 LogSoftmax Softmax")
+    | _names("SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits"),
+    "dear": _TRANSCENDENTAL
+    | _names("Div DivNoNan Pad RealDiv Reciprocal Rsqrt Sqrt")
+    | _names("StatelessRandomNormalV2 StatelessRandomUniformV2"),
+    "cheap": _IN_PLACE | _names("AddN Cast Equal Greater GreaterEqual Less LessEqual NotEqual"),
+}
 
 SLOW_WHEN_FUSED = _names("Tanh Sigmoid")
 """Inside oneDNN's product these can take as long as the product. Apart, they work in place."""
@@ -65,6 +80,11 @@ def shared_inputs(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec]) -
         if rows and along_rows and all(rows in (out.shape, out.shape[1:]) for out in outputs):
             return [position] * len(outputs)
     return None
+
+
+def fusion(op: str) -> Fusion:
+    """What XLA does with it."""
+    return next((kind for kind, names in _FUSION.items() if op in names), "")
 
 
 def hidden_bytes(node: Node, output: Spec, device: Device) -> int:

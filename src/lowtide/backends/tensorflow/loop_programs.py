@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from lowtide.backends.tensorflow import functions, private
+from lowtide.backends.tensorflow.arrays import unless, while_loop
 from lowtide.backends.tensorflow.loop_step import Slot, Step
 from lowtide.backends.tensorflow.loop_stores import DeviceStack, SwappedStack, pack, unpack
 from lowtide.backends.tensorflow.nodes import Port
@@ -57,14 +58,14 @@ class Programs:
 
     def sources(self, live: int) -> list[Port]:
         """The arguments that get a gradient, given a bit for each result that has one."""
-        spread = self._spread(live)
+        spread = self.spread(live)
         carry = [slot.port for bit, slot in enumerate(self.step.carry) if spread >> bit & 1]
         return list(dict.fromkeys([*carry, *self.functions.reached(spread)]))
 
     def joined(self, slot: Slot) -> tf.TensorShape:
         return tf.TensorShape([None]).concatenate(slot.spec.shape[1 if self.layout.rows else 0 :])
 
-    def _spread(self, live: int) -> int:
+    def spread(self, live: int) -> int:
         """With the bits of each part of the carry that a gradient reaches in some step."""
         while True:
             reached = self.functions.reached(live)
@@ -88,7 +89,7 @@ class Programs:
             [next(supply) for _ in group]
             for group in (step.carry + step.written, step.xs, step.read, step.closed)
         )
-        return state, xs, [*map(_variable, read), *closed], list(supply)
+        return state, xs, [*map(new_variable, read), *closed], list(supply)
 
     def _forward(self, stores: bool, moves: Any, length: Any, *tensors: Any) -> list[Any]:
         state, xs, given, _ = self._arguments(tensors)
@@ -102,20 +103,22 @@ class Programs:
 
         if stores:
             begun = start, start, state, ys, self._snapshots.empty()
-            move, at, state, ys, snapshots = _loop(lambda move, *_: moves[move] > 0, split, begun)
+            move, at, state, ys, snapshots = while_loop(
+                lambda move, *_: moves[move] > 0, split, begun
+            )
             state, ys, tape = self._run(at, -moves[move], state, xs, given, ys, self._tape.empty())
             left = pack([tf.cast(move + 1, tf.int64), tf.cast(at, tf.int64), snapshots, tape])
         else:
             state, ys, _ = self._run(start, length, state, xs, given, ys=ys)
             left = tf.raw_ops.OptionalNone()
         joined = [self._join(y, slot, length) for y, slot in zip(ys, self.step.ys, strict=True)]
-        return [*state, *joined, _variable(left)]
+        return [*state, *joined, new_variable(left)]
 
     def _backward(self, live: int, moves: Any, length: Any, *tensors: Any) -> list[Any]:
-        step, truncate, spread = self.step, self.layout.truncate, self._spread(live)
+        step, truncate, spread = self.step, self.layout.truncate, self.spread(live)
         initial, xs, given, (variable, *upstream) = self._arguments(tensors)
         count = len(step.carry)
-        handles = [*map(_variable, initial[count:]), *given]
+        handles = [*map(new_variable, initial[count:]), *given]
         sources = self.sources(live)
         carried = {slot.port: bit for bit, slot in enumerate(step.carry)}
         items = {slot.port: slot for slot in step.xs}
@@ -141,7 +144,7 @@ class Programs:
                     sums[port] = (
                         _put(total, at, *found[port])
                         if port in items
-                        else _add(total, *found[port])
+                        else add_gradient(total, *found[port])
                     )
             return at, tape, list(sums.values())
 
@@ -151,14 +154,14 @@ class Programs:
                 start < at, lambda: ready, lambda: self._refill(moves, ready, xs, given)
             )
             end = tf.maximum(start, stop)
-            at, tape, totals = _loop(lambda at, *_: at > end, reverse, (at, tape, totals))
+            at, tape, totals = while_loop(lambda at, *_: at > end, reverse, (at, tape, totals))
             return at, move, start, snapshots, tape, totals
 
         # Without a gradient for y, nothing gets past the last cut.
         stop = (length - 1) // truncate * truncate if truncate and live < 1 << count else 0
         stop = tf.maximum(stop, 0)
         begun = length, *self._take(variable, length, initial), list(map(zero, sources))
-        *_, totals = _loop(lambda at, *_: at > stop, stretch, begun)
+        *_, totals = while_loop(lambda at, *_: at > stop, stretch, begun)
         return [
             self._join(total, items[port], length, values[port]) if port in items else total
             for port, total in zip(sources, totals, strict=True)
@@ -193,7 +196,7 @@ class Programs:
             return move + 1, self._snapshots.push(snapshots, [at, *state])
 
         move, _, snapshots, tape = empty
-        move, snapshots = _loop(lambda move, _: moves[move] > 0, split, (move, snapshots))
+        move, snapshots = while_loop(lambda move, _: moves[move] > 0, split, (move, snapshots))
         snapshots, (at, *state) = self._snapshots.pop(snapshots)
         start = tf.cast(at, tf.int32)
         _, _, tape = self._run(start, -moves[move], state, xs, given, tape=tape)
@@ -219,7 +222,7 @@ class Programs:
             return at + 1, state, ys, [self._tape.push(tape, saved) for tape in tapes]
 
         begun = start, state, ys or [], [tape] * taped
-        _, state, ys, tapes = _loop(lambda at, *_: at < end, advance, begun)
+        _, state, ys, tapes = while_loop(lambda at, *_: at < end, advance, begun)
         return state, ys, tapes[0] if taped else None
 
     def _item(self, whole: Any, at: Any, slot: Slot) -> Any:
@@ -245,14 +248,10 @@ class Programs:
 
 def empty_variable() -> tf.Tensor:
     """Stands for a forward pass that left nothing."""
-    return _variable(tf.raw_ops.OptionalNone())
+    return new_variable(tf.raw_ops.OptionalNone())
 
 
-def _loop(condition: Callable[..., Any], body: Callable[..., Any], values: Any) -> Any:
-    return tf.while_loop(condition, body, values, parallel_iterations=1)
-
-
-def _variable(value: tf.Tensor) -> tf.Tensor:
+def new_variable(value: tf.Tensor) -> tf.Tensor:
     """A new variable that shares the tensor's memory."""
     handle = tf.raw_ops.VarHandleOp(
         dtype=value.dtype, shape=value.shape, shared_name=functions.ANONYMOUS
@@ -278,7 +277,9 @@ def _put(items: tf.Tensor, at: tf.Tensor, item: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.TensorListSetItem(input_handle=items, index=at, item=item)
 
 
-def _add(total: tf.Tensor, values: tf.Tensor, indices: tf.Tensor | None = None) -> tf.Tensor:
+def add_gradient(
+    total: tf.Tensor, values: tf.Tensor, indices: tf.Tensor | None = None
+) -> tf.Tensor:
     if indices is None:
         return tf.ensure_shape(total + values, total.shape)
     return tf.tensor_scatter_nd_add(total, indices[:, None], values)
@@ -290,4 +291,4 @@ def _passed_back(found: list[Any] | None, before: Any, at: Any, truncate: int | 
     gradient = tf.ensure_shape(found[0], before.shape)
     if truncate is None:
         return gradient
-    return tf.where((at > 0) & tf.equal(at % truncate, 0), tf.zeros_like(gradient), gradient)
+    return unless((at > 0) & tf.equal(at % truncate, 0), gradient)

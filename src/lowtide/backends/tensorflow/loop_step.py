@@ -244,6 +244,12 @@ def writers_of(handle: tf.Tensor) -> Iterator[tf.Operation]:
                 yield op
 
 
+def floating_names(variables: Sequence[tf.Variable], handles: Sequence[tf.Tensor]) -> list[str]:
+    """Seeds, which are integers, are left out."""
+    chosen = set(map(id, handles))
+    return [v.name for v in variables if id(v.handle) in chosen and v.dtype.is_floating]
+
+
 def _is_effect(op: tf.Operation) -> bool:
     return bool(op.op_def.is_stateful) and "seed2" not in op.node_def.attr
 

@@ -1,43 +1,26 @@
 """The protocol for loops, on TensorFlow."""
 
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
+from lowtide.backends.fixed_loops import in_rows
 from lowtide.backends.protocol import Chooser, Loop, Scanned
-from lowtide.backends.tensorflow import (
-    control_flow,
-    devices,
-    draws,
-    functions,
-    private,
-    tape,
-    tapes,
-)
+from lowtide.backends.tensorflow import arrays, private, tapes
 from lowtide.backends.tensorflow.arguments import is_variable
-from lowtide.backends.tensorflow.capture import bounded_function
-from lowtide.backends.tensorflow.disk_calls import swap_errors
-from lowtide.backends.tensorflow.loop_memory import Figures, figures
-from lowtide.backends.tensorflow.loop_programs import Layout, Programs, empty_variable
-from lowtide.backends.tensorflow.loop_step import Step, Traced, trace_step, writers_of
-from lowtide.backends.tensorflow.loop_stores import pack, unpack
-from lowtide.errors import LowtideWarning, UnsupportedError
-from lowtide.planning.loops import LoopPlan
+from lowtide.backends.tensorflow.loop_call import LoopCall
+from lowtide.backends.tensorflow.loop_compiled import CompiledLoopCall, can_compile
+from lowtide.backends.tensorflow.loop_step import trace_step
+from lowtide.errors import LowtideWarning
 
-_CAPACITY = 32
-
-# An eager call traces its step anew, so that no Python state goes stale, but compiles it once.
-_compiled: OrderedDict[Any, tuple[Programs, Callable[..., Figures]]] = OrderedDict()
+is_eager, mean = tf.executing_eagerly, tf.reduce_mean
+is_open = tapes.is_traced
 
 
 def as_tensor(leaf: Any, path: str) -> tf.Tensor:
-    if type(leaf).__module__.startswith(("jax.", "jaxlib.")):
-        raise UnsupportedError(f"{path} is a JAX array. These loops run on TensorFlow only.")
     try:
         return tf.convert_to_tensor(leaf)
     except (TypeError, ValueError) as error:
@@ -45,6 +28,18 @@ def as_tensor(leaf: Any, path: str) -> tf.Tensor:
             f"{path} is a {type(leaf).__name__}. A loop takes dense tensors, arrays, numbers and "
             "None, in lists, tuples, dicts and dataclasses. Close over anything else."
         ) from error
+
+
+def shape(tensor: tf.Tensor) -> tuple[int | None, ...] | None:
+    return None if tensor.shape.rank is None else tuple(tensor.shape)
+
+
+def total(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(tensor, 0)
+
+
+def spread(tensor: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    return tf.fill(tf.shape(like)[:1], tf.reduce_sum(tensor))
 
 
 def is_batch(leaf: Any) -> bool:
@@ -59,20 +54,28 @@ def converted(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def scan(loop: Loop, choose: Chooser) -> Scanned:
     eager = tf.executing_eagerly()
-    if not eager and private.is_compiling():
-        if tapes.will_differentiate():
-            message = "lowtide: under XLA a loop saves no memory. Pass jit_compile=False."
-            warnings.warn(message, LowtideWarning, stacklevel=2)
-        return plain_scan(loop)
+    compiling = not eager and private.is_compiling()
     if (
         tapes.is_running_again()
         or private.any_accumulator()
         or not (eager or tapes.may_differentiate())
+        or (compiling and not (loop.expects_gradient or tapes.will_differentiate()))
     ):
         return plain_scan(loop)
     length = _length(loop)
+    if compiling and loop.rows and all(x.shape.is_fully_defined() for x in loop.xs):
+        return in_rows(arrays, loop, partial(scan, choose=choose))
     traced = trace_step(loop, [_item_spec(x, loop.rows) for x in loop.xs], differentiate=True)
-    return _Call(loop, length, traced, choose).forward()
+    if compiling and can_compile(loop, length, traced) and length:
+        return CompiledLoopCall(loop, length, traced, choose).forward()
+    if compiling and not loop.expects_gradient:  # a planned step can run it outside XLA
+        message = (
+            "lowtide: under XLA this loop saves no memory, since it swaps, holds another loop or "
+            "has a size that is not fixed. Use lowtide.limit or lowtide.function around it."
+        )
+        warnings.warn(message, LowtideWarning, stacklevel=2)
+        return plain_scan(loop)
+    return LoopCall(loop, length, traced, choose).forward()
 
 
 def plain_scan(loop: Loop) -> Scanned:
@@ -110,191 +113,6 @@ def plain_scan(loop: Loop) -> Scanned:
     return Scanned(carry, [items.concat() if rows else items.stack() for items in lists])
 
 
-def results_only(fn: Callable[..., list[tf.Tensor]], tensors: Sequence[tf.Tensor]) -> list[Any]:
-    results: list[tf.Tensor] = []
-
-    def traced(*arguments: tf.Tensor) -> None:
-        results[:] = fn(*arguments)
-
-    concrete = bounded_function(traced, list(map(tf.TensorSpec.from_tensor, tensors)))
-    inputs = [*tensors, *map(tf.convert_to_tensor, concrete.captured_inputs)]
-    return functions.leading_to(concrete, results)(inputs)
-
-
-def changed_so_far() -> list[str]:
-    graph = tf.compat.v1.get_default_graph()
-    handles = [(outer, inner) for outer, inner in graph.captures if inner.dtype == tf.resource]
-    written = [outer for outer, inner in handles if next(writers_of(inner), None)]
-    return _names(private.variables_so_far(graph), written)
-
-
-def _names(variables: Sequence[tf.Variable], handles: Sequence[tf.Tensor]) -> list[str]:
-    """Seeds, which are integers, are left out."""
-    chosen = set(map(id, handles))
-    return [v.name for v in variables if id(v.handle) in chosen and v.dtype.is_floating]
-
-
-class _Call:
-    """One loop, as a pure function of tensors: variables are read before and assigned after."""
-
-    def __init__(self, loop: Loop, length: Any, traced: Traced, choose: Chooser) -> None:
-        self._loop, self._length, self._traced = loop, length, traced
-        self._step = traced.step
-        specs = tuple(tf.TensorSpec(x.shape, x.dtype) for x in loop.xs)
-        layout = Layout(specs, loop.rows, loop.truncate, loop.swap)
-        self._programs, measure = _programs_for(traced.step, layout)
-        self._planned = partial(_planned, measure, choose)
-        self._eager = tf.executing_eagerly()
-        self._plan: tuple[LoopPlan, Figures] | None = None
-
-    def forward(self) -> Scanned:
-        loop, step, traced = self._loop, self._step, self._traced
-        private.variables_accessed(traced.variables)
-        written = [
-            *map(_read, traced.written, step.written),
-            *map(draws.first_count, traced.draws[:1]),
-        ]
-        read, closed = map(_read, traced.read, step.read), map(tf.convert_to_tensor, traced.closed)
-        self._arguments = [*loop.init, *written, *loop.xs, *read, *closed]
-        # Where a gradient is only possible, nothing is planned or kept until it is asked for.
-        stores = bool(step.gradients) and (loop.expects_gradient or tapes.will_differentiate())
-        if stores:
-            self._check_repeatable()
-        self._stores = stores
-        self._moves = moves = self._chosen_moves() if stores else tf.constant([], tf.int32)
-        *outputs, self._variable = self._run(self._programs.forward(stores), moves, [])
-        if not self._eager:
-            call = self._variable.op
-            self._annotate(call, forward=True)
-            private.set_gradient(call, lambda op, *_: [None] * len(op.inputs))
-            if private.enclosing_function(call.graph) is not call.graph:
-                self._variable = pack([self._variable])  # a while_loop cannot save a bare handle
-        count, total = len(step.carry), len(step.carry) + len(step.written)
-        size = loop.xs[0].shape[:1] if loop.rows else [tf.get_static_value(self._length)]
-        shapes = [slot.spec.shape for slot in (*step.carry, *step.written)]
-        shapes += [tf.TensorShape(size).concatenate(self._programs.joined(y)[1:]) for y in step.ys]
-        for output, shape in zip(outputs, shapes, strict=True):
-            output.set_shape(shape)
-        updates = [
-            tf.raw_ops.AssignVariableOp(resource=handle, value=value)
-            for handle, value in zip(traced.written, outputs[count:], strict=False)
-        ]
-        self._results = outputs[:count] + outputs[total:]
-        if updates and not self._eager:  # a graph that a session runs orders nothing by itself
-            with tf.control_dependencies(updates):
-                self._results = list(map(tf.identity, self._results))
-        results = self._attached()
-        return Scanned(results[:count], results[count:], _names(traced.variables, traced.written))
-
-    def _attached(self) -> list[tf.Tensor]:
-        seeded = [index for index, seed in enumerate(self._step.seeds) if seed]
-        pairs = zip(self._step.arguments, self._arguments, strict=True)
-        inputs = {slot.port: tensor for slot, tensor in pairs if tape.is_real(tensor)}
-
-        def backward(upstream: list[Any]) -> list[Any]:
-            given = {i: g for i, g in zip(seeded, upstream, strict=True) if g is not None}
-            found = self._backward(given, list(inputs.values()))
-            for port, gradient in found.items():
-                gradient.set_shape(inputs[port].shape)
-            return [found.get(port) for port in inputs]
-
-        results = list(self._results)
-        if seeded:
-            attached = tape.attach(
-                [results[index] for index in seeded],
-                list(inputs.values()),
-                backward,
-                self._traced.feeders,
-            )
-            for index, result in zip(seeded, attached, strict=True):
-                results[index] = result
-        return results
-
-    def _backward(self, upstream: dict[int, Any], inputs: list[tf.Tensor]) -> dict[Any, tf.Tensor]:
-        if self._traced.failure:
-            raise self._traced.failure
-        if self._eager and not tf.executing_eagerly():
-            raise UnsupportedError(
-                "The gradient of a loop cannot be vectorised. Pass experimental_use_pfor=False."
-            )
-        self._check_repeatable()
-        live = sum(1 << index for index in upstream)
-        sources = self._programs.sources(live)
-        if not sources:
-            return {}
-        seeds = [tf.convert_to_tensor(upstream.get(i, r)) for i, r in enumerate(self._results)]
-        function = self._programs.backward(live)
-        moves = self._moves if self._stores else self._chosen_moves()
-        variable = self._variable if self._stores else empty_variable()
-        if variable.dtype == tf.variant:
-            (variable,) = unpack(variable, [tf.TensorSpec([], tf.resource)])
-        gradients = self._run(function, moves, [variable, *seeds])
-        if not self._eager:
-            self._annotate(gradients[0].op, forward=False)
-        tape.forbid_gradient(gradients, [*inputs, *seeds], _no_second_order)
-        return dict(zip(sources, gradients, strict=True))
-
-    def _run(self, function: private.Function, moves: Any, more: list[Any]) -> list[tf.Tensor]:
-        inputs = [moves, self._length, *self._arguments, *more]
-        with swap_errors():
-            return function([tf.convert_to_tensor(tensor) for tensor in inputs])
-
-    def _chosen_moves(self) -> tf.Tensor:
-        """Where a size is open, as the batch's is under a plain `fit`, planning waits for it."""
-        length, shapes = tf.get_static_value(self._length), [t.shape for t in self._arguments]
-        if length is not None and all(shape.is_fully_defined() for shape in shapes):
-            self._plan = self._planned(int(length), tuple(map(tuple, shapes)))
-            return tf.constant(self._plan[0].moves, tf.int32)
-        plan = partial(_moves_at_run_time, lru_cache(_CAPACITY)(self._planned))
-        sizes = [self._length, *map(tf.shape, self._arguments)]
-        return tf.numpy_function(plan, sizes, tf.int32, stateful=False)
-
-    def _annotate(self, call: tf.Operation, forward: bool) -> None:
-        """Tell an enclosing plan what the call takes, which its loops do not show."""
-        if self._plan is None:
-            return
-        plan, found = self._plan
-        length, footprint = int(tf.get_static_value(self._length)), found.footprint
-        if forward:
-            seconds, scratch = length * found.forward_seconds, footprint.working + found.stacked
-        else:
-            seconds = (plan.runs - length) * found.forward_seconds + length * found.backward_seconds
-            scratch = plan.peak - plan.held - footprint.visible
-        control_flow.declare(call, seconds, scratch, plan.held if forward else 0)
-
-    def _check_repeatable(self) -> None:
-        if name := self._programs.functions.unrepeatable:
-            raise UnsupportedError(
-                f"A step of this loop may run again, but its operation {name} would not do the "
-                "same twice. Do that outside the loop and pass the results in. If it is a random "
-                "draw inside a tf.function, remove that decorator or use a tf.random.Generator."
-            )
-
-
-def _programs_for(step: Step, layout: Layout) -> tuple[Programs, Callable[..., Figures]]:
-    device = devices.current()
-    key = step.key, layout, device
-    if key not in _compiled:
-        programs = Programs(step, layout)
-        _compiled[key] = programs, lru_cache(_CAPACITY)(partial(figures, programs, device))
-        if len(_compiled) > _CAPACITY:
-            _compiled.popitem(last=False)
-    _compiled.move_to_end(key)
-    return _compiled[key]
-
-
-def _planned(
-    measure: Callable[..., Figures], choose: Chooser, length: int, shapes: Any
-) -> tuple[LoopPlan, Figures]:
-    found = measure(length, shapes)
-    return choose(length, found.footprint), found
-
-
-def _moves_at_run_time(planned: Callable[..., Any], length: Any, *shapes: np.ndarray) -> Any:
-    plan, _ = planned(int(length), tuple(tuple(shape.tolist()) for shape in shapes))
-    return np.array(plan.moves, np.int32)
-
-
 def _length(loop: Loop) -> Any:
     """An int where it is fixed."""
     sizes: Sequence[Any] = [
@@ -322,16 +140,3 @@ def _item_spec(x: tf.Tensor, rows: int | None) -> tf.TensorSpec:
     is_even = total is not None and (total <= rows or not total % rows)
     first = tf.TensorShape([min(total or 0, rows) if is_even else None])
     return tf.TensorSpec(first.concatenate(x.shape[1:]), x.dtype)
-
-
-def _read(handle: tf.Tensor, slot: Any) -> tf.Tensor:
-    value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=slot.spec.dtype)
-    value.set_shape(slot.spec.shape)
-    return value
-
-
-def _no_second_order() -> Exception:
-    return UnsupportedError(
-        "lowtide.scan and lowtide.microbatch have no second-order gradient. Take the inner "
-        "gradient inside the step, or use a Python loop with lowtide.checkpoint."
-    )

@@ -50,6 +50,8 @@ class Lowered:
     stored: set[int]
     """The values that tensor lists and optionals keep alive."""
     device: str
+    inexact: set[int]
+    """The values whose shapes are estimates."""
 
     def spec(self, value: int) -> Spec:
         return self.specs[self.graph.values[value].source]
@@ -89,6 +91,7 @@ def lower(
         builder.constants,
         builder.stored,
         context.device.name,
+        builder.inexact,
     )
 
 
@@ -108,6 +111,7 @@ class _Builder:
         self.sparse: set[int] = set()
         self.constants: dict[int, Any] = {}
         self.estimated: set[int] = set()
+        self.inexact: set[int] = set()
         self.symbols: dict[int, int] = {}
 
     def add_argument(self, name: str, argument: Argument) -> int:
@@ -173,11 +177,13 @@ class _Builder:
             elif node.op in ("OptionalFromValue", "OptionalGetValue") and len(inputs) == 1:
                 self.constants[value] = self.constants.get(inputs[0])
         if estimated:
+            self.inexact.update(outputs)
             self._note_estimate(node, inputs, outputs)
         effect = (
             calls
             or nodes.signature(node.op, library).is_stateful
             or node.op.startswith(_HIDDEN_EFFECTS)
+            or node.name.startswith(nodes.LINK)
             or any(spec.dtype == VARIANT for spec in (*given, *made))
         )
         reads, writes = self._resources(node, inputs) if effect else ((), ())

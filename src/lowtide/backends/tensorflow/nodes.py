@@ -16,6 +16,9 @@ Port = tuple[str, int]
 Library = Mapping[str, Any]
 """FunctionDefs by name."""
 
+LINK = "lowtide_link"
+"""Starts the names of the nodes through which devices pass each other tensors."""
+
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 
 

@@ -15,9 +15,12 @@ _CYCLIC = {"Switch", "Merge", "Enter", "Exit", "NextIteration", "RefSwitch", "Va
 
 
 def optimize(
-    graph_def: Any, inputs: Sequence[tf.Tensor], keep: Sequence[str], device: Device
+    graph_def: Any, inputs: Sequence[tf.Tensor], keep: Sequence[str], device: Device, fuse: bool
 ) -> tuple[Any, inference.Shapes]:
-    """The graph folded, pruned, fused and with calls inlined, and each node's output shapes."""
+    """The graph folded, pruned, fused and with calls inlined, and each node's output shapes.
+
+    Fused kernels are for a CPU: which exist on a GPU is settled at run time, and XLA has none.
+    """
     placeholders = {tensor.op.name: index for index, tensor in enumerate(inputs)}
     meta_graph = inference.meta_graph(graph_def, [*keep, *placeholders])
     # Fusion and the choice between implementations look at a node's device.
@@ -32,7 +35,7 @@ def optimize(
     for protos in (meta_graph.graph_def.node, *(function.node_def for function in functions)):
         for proto in filter(is_cut, protos):
             proto.attr["_grappler_do_not_remove"].b = True
-    optimized = private.run_grappler(meta_graph, _config(device), default)
+    optimized = private.run_grappler(meta_graph, _config(fuse), default)
     for proto in optimized.node:
         if proto.op in _CYCLIC:
             raise UnsupportedError(
@@ -58,7 +61,7 @@ def argument_type(tensor: tf.Tensor) -> tuple[int, Any, bool]:
     return *(behind or (dtype, tensor.shape.as_proto())), resource
 
 
-def _config(device: Device) -> Any:
+def _config(fuse: bool) -> Any:
     config = private.function_config()
     # Naming this executor keeps cond and while_loop as single operations.
     config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
@@ -66,7 +69,6 @@ def _config(device: Device) -> Any:
     options.min_graph_nodes = -1
     options.memory_optimization = options.NO_MEM_OPT
     options.layout_optimizer = options.OFF
-    if device.gpu:
-        # Which nodes have a GPU kernel is settled only at run time.
+    if not fuse:
         options.remapping = options.OFF
     return config

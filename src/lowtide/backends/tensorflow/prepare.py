@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
@@ -12,33 +12,62 @@ from lowtide.backends.tensorflow.inference import Shapes
 from lowtide.backends.tensorflow.lowering import Argument, Context, Lowered, lower
 from lowtide.backends.tensorflow.optimize import argument_type, optimize
 from lowtide.backends.tensorflow.peephole import polish
+from lowtide.backends.tensorflow.replicas import Part, by_device
 from lowtide.backends.tensorflow.shapes import Spec
 from lowtide.graph.costs import Rates
 from lowtide.graph.rewrites import simplify
 
 
-def prepare(
-    concrete: Any, inputs: Sequence[tf.Tensor], traced: Any = None
-) -> tuple[Lowered, nodes.Library]:
-    """The lowered graph with `inputs` as its arguments, and the functions that it calls.
+@dataclass(frozen=True)
+class Prepared:
+    parts: list[Lowered]
+    """One for each device. The first one's graph has the others' as its peers."""
+    makers: list[int]
+    """For each result, the part that makes it."""
+    library: dict[str, Any]
+    """The functions that they call."""
+    rates: Rates
 
-    `traced` stands in for the function's own GraphDef.
+
+def prepare(
+    concrete: Any,
+    inputs: Sequence[tf.Tensor],
+    traced: Any = None,
+    xla: bool = False,
+    replicas: Sequence[str] = (),
+) -> Prepared:
+    """`inputs` become the arguments. `traced` stands in for the function's own GraphDef.
+
+    `replicas` names the devices of a distribution strategy that the function runs.
     """
     traced = traced or concrete.graph.as_graph_def(add_shapes=True)
     device = devices.current()
     results = [nodes.parse_port(tensor.name) for tensor in concrete.outputs]
     keep = [*(name for name, _ in results), *(op.name for op in concrete.graph.control_outputs)]
-    graph_def, inferred = optimize(traced, inputs, keep, device)
+    graph_def, inferred = optimize(traced, inputs, keep, device, fuse=not (xla or device.gpu))
     order = [proto.name for proto in traced.node]
     body = nodes.graph_body(graph_def, [tensor.op.name for tensor in inputs], results, order)
     library = nodes.library_of(graph_def)
     # Bodies as traced still carry their shapes, so sizes are read from those.
     context = Context(device, _rates(device, inferred), library | nodes.library_of(traced))
-    arguments = [_describe(tensor, context) for tensor in inputs]
-    original = lower(body, arguments, inferred, context).graph
-    lowered = lower(polish(body, inferred, keep), arguments, inferred, context)
-    graph = replace(simplify(lowered.graph), original=original, guesses=original.guesses)
-    return replace(lowered, graph=graph), library
+    arguments = {tensor.op.name: _describe(tensor, context) for tensor in inputs}
+    places = list(map(devices.named, replicas)) or [device]
+    parts, makers = [Part(body, {})], [0] * len(results)
+    if replicas:
+        parts, makers = by_device(body, places, inferred, library)
+
+    def lowered(part: Part, context: Context) -> Lowered:
+        received = {name: _argument(*kind) for name, kind in part.received.items()}
+        given = [arguments.get(name) or received[name] for name in part.body.arguments]
+        original = lower(part.body, given, inferred, context).graph
+        links = [node.name for node in part.body.nodes if node.name.startswith(nodes.LINK)]
+        better = lower(polish(part.body, inferred, [*keep, *links]), given, inferred, context)
+        graph = replace(simplify(better.graph), original=original, guesses=original.guesses)
+        return replace(better, graph=graph)
+
+    first, *peers = map(lowered, parts, (replace(context, device=place) for place in places))
+    first = replace(first, graph=replace(first.graph, peers=tuple(peer.graph for peer in peers)))
+    return Prepared([first, *peers], makers, library, context.rates)
 
 
 def _rates(device: devices.Device, inferred: Shapes) -> Rates:
@@ -54,4 +83,8 @@ def _describe(tensor: tf.Tensor, context: Context) -> Argument:
     dims = shapes.dims_of(shape)
     if not shapes.is_known(dims):
         context.guesses.append(f"the size of {tensor.op.name} (its unknown axes count as 1)")
+    return _argument(dtype, dims, resource)
+
+
+def _argument(dtype: int, dims: shapes.Dims, resource: bool = False) -> Argument:
     return Argument(Spec(dtype, shapes.estimate("", dims, (), {})), resource)

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from lowtide.backends.tensorflow import draws, nodes, private
-from lowtide.backends.tensorflow.functions import Assembler, box, copy_nodes
+from lowtide.backends.tensorflow.functions import Assembler, assign, box, copy_nodes
 from lowtide.backends.tensorflow.kernels import SLOW_WHEN_FUSED
 from lowtide.backends.tensorflow.loop_step import Slot, Step
 from lowtide.backends.tensorflow.nodes import Node, Port, attribute_type, new_node
@@ -21,11 +21,12 @@ _REPEATABLE = (
 
 class StepFunctions:
     """A state is the carry and the values of the written variables. `given` is handles for the
-    variables that are only read, and the closed-over tensors.
+    variables that are only read, and the closed-over tensors. If it `borrows`, it makes no
+    variables, and `given` starts with handles for the written ones.
     """
 
-    def __init__(self, step: Step) -> None:
-        self.step = step
+    def __init__(self, step: Step, borrows: bool = False) -> None:
+        self.step, self._borrows = step, borrows
         self._made: dict[Any, private.Function] = {}
         self._forward, self._backward, self.saved = self._split()
         """What a taped step saves for its gradient."""
@@ -127,10 +128,15 @@ class StepFunctions:
     def _forward_function(self, extras: list[Slot], effects: list[str]) -> private.Function:
         step, assembler = self.step, Assembler(self.step.library)
         tensors = self._arguments(assembler, step.carry + step.written + step.xs)
+        lent = self._arguments(assembler, step.written * self._borrows, tf.resource)
         tensors |= self._arguments(assembler, step.read, tf.resource)
         tensors |= self._arguments(assembler, step.closed)
         for slot in step.written:
-            handle, filled = box(assembler, tensors[slot.port], slot.spec.dtype.as_datatype_enum)
+            value = tensors[slot.port], slot.spec.dtype.as_datatype_enum
+            if handle := lent.get(slot.port):
+                filled = assign(assembler, handle, *value, ())
+            else:
+                handle, filled = box(assembler, *value)
             ready = new_node("filled", "Identity", T=attribute_type(tf.resource))
             tensors[slot.port] = f"{assembler.add(ready, [handle], [filled]).name}:output:0"
         carry = step.results[: len(step.carry)]

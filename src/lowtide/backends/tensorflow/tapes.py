@@ -1,15 +1,17 @@
 """The protocol for tapes, on TensorFlow."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from lowtide.backends.protocol import CUT, Scene
-from lowtide.backends.tensorflow import eager_blocks, graph_blocks, private
+from lowtide.backends.protocol import Scene
+from lowtide.backends.tensorflow import eager_blocks, functions, graph_blocks, private
+from lowtide.backends.tensorflow.capture import bounded_function
 from lowtide.backends.tensorflow.halves import Halves as trace_halves
 from lowtide.backends.tensorflow.halves import watched
+from lowtide.backends.tensorflow.loop_step import floating_names, writers_of
 from lowtide.errors import LowtideWarning
 
 __all__ = ["trace_halves", "watched"]
@@ -49,8 +51,22 @@ def is_traced(leaf: Any) -> bool:
     return any(map(tf.is_symbolic_tensor, tf.nest.flatten(leaf, expand_composites=True)))
 
 
-def mark_cut(leaf: Any) -> Any:
-    return tf.identity(leaf, name=CUT) if tf.is_symbolic_tensor(leaf) else leaf
+def results_only(fn: Callable[..., list[tf.Tensor]], tensors: Sequence[tf.Tensor]) -> list[Any]:
+    results: list[tf.Tensor] = []
+
+    def traced(*arguments: tf.Tensor) -> None:
+        results[:] = fn(*arguments)
+
+    concrete = bounded_function(traced, list(map(tf.TensorSpec.from_tensor, tensors)))
+    inputs = [*tensors, *map(tf.convert_to_tensor, concrete.captured_inputs)]
+    return functions.leading_to(concrete, results)(inputs)
+
+
+def changed_so_far() -> list[str]:
+    graph = tf.compat.v1.get_default_graph()
+    handles = [(outer, inner) for outer, inner in graph.captures if inner.dtype == tf.resource]
+    written = [outer for outer, inner in handles if next(writers_of(inner), None)]
+    return floating_names(private.variables_so_far(graph), written)
 
 
 def chain() -> "_EagerChain | _GraphChain":

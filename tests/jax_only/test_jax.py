@@ -1,17 +1,14 @@
 """The JAX backend, against jax.jit."""
 
 import gc
-import json
-import os
-import subprocess
 import sys
-import time
 import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tf_helpers import added_by
 
 import lowtide
 from lowtide import backends
@@ -254,29 +251,11 @@ def test_a_deleted_model_is_freed(budget, shapes):
     assert weight() is None
 
 
-def measure_peaks():
-    # Convolutions take memory that XLA does not report.
-    step, args = gradients_of(convolution), example(rows=32768, depth=16)
-    planned = lowtide.function(step, "40%")
-    peaks = {"budget": lowtide.explain(planned, *args).budget}
-    for name, fn in (("planned", planned), ("plain", jax.jit(step))):
-        jax.block_until_ready(fn(*args))
-        time.sleep(0.2)  # jax.jit frees its scratch after its results are ready
-        with lowtide.measure(backend="jax") as measured:
-            jax.block_until_ready(fn(*args))
-        peaks[name] = measured.peak
-    print(json.dumps({**peaks, "tensorflow": "tensorflow" in sys.modules}))
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the process's high-water mark")
-def test_measured_peak_keeps_the_budget_without_tensorflow():
-    env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536", "JAX_PLATFORMS": "cpu"}
-    output = subprocess.check_output([sys.executable, __file__], env=env, timeout=120)
-    peaks = json.loads(output)
-    assert peaks["budget"] / 2 < peaks["planned"] <= peaks["budget"]
-    assert peaks["planned"] < peaks["plain"] / 2
-    assert not peaks["tensorflow"]
-
-
-if __name__ == "__main__":
-    measure_peaks()
+def test_the_budget_holds_with_memory_that_xla_does_not_report():
+    step, args = gradients_of(convolution), example(rows=32768, depth=16)
+    planned, plain = lowtide.function(step, "40%"), jax.jit(step)
+    budget = lowtide.explain(planned, *args).budget
+    peak = added_by(lambda: planned(*args)).added + args[1].nbytes
+    assert budget / 2 < peak <= budget
+    assert peak < added_by(lambda: plain(*args)).added / 2

@@ -1,0 +1,178 @@
+"""Tracing, reading and optimising graphs."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.protobuf import device_properties_pb2
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.client import device_lib
+from tensorflow.python.distribute import mirrored_run
+from tensorflow.python.eager import context
+from tensorflow.python.framework import op_callbacks, op_def_registry, random_seed
+from tensorflow.python.grappler import cluster, item, tf_optimizer
+from tensorflow.python.ops import (
+    control_flow_util,
+    handle_data_util,
+)
+from tensorflow.python.saved_model import save_context
+from tensorflow.python.util import _pywrap_util_port
+
+from lowtide.backends.tensorflow.private.replacing import replacing
+
+
+@functools.lru_cache(maxsize=4096)
+def op_definition(name: str) -> Any:
+    """An operation's signature, or None. Nothing public says what is stateful."""
+    return op_def_registry.get(name)
+
+
+def uses_onednn() -> bool:
+    """oneDNN decides kernels' scratch and the CPU's allocator, and its default varies."""
+    return bool(_pywrap_util_port.IsMklEnabled())
+
+
+def resource_spec(handle: tf.Tensor) -> tuple[int, Any] | None:
+    """The dtype and shape proto behind a resource handle, for shape inference."""
+    data = handle_data_util.get_handle_data(handle)
+    if data is None or len(data.shape_and_type) != 1:
+        return None
+    return data.shape_and_type[0].dtype, data.shape_and_type[0].shape
+
+
+def function_config() -> Any:
+    """A copy of the options that tf.function would run with, the user's settings included."""
+    options = context.context().function_call_options
+    return tf.compat.v1.ConfigProto.FromString(options.config_proto_serialized)
+
+
+def run_grappler(meta_graph: Any, config: Any, device: str) -> Any:
+    """Optimise a graph. Publicly that happens only as it runs, too late to plan for."""
+    named = device_properties_pb2.NamedDevice(name=device)
+    named.properties.type = tf.DeviceSpec.from_string(device).device_type
+    # A virtual cluster opens no session and leaves the allocators alone.
+    return tf_optimizer.OptimizeGraph(
+        config, meta_graph, verbose=False, cluster=cluster.Cluster(devices=[named])
+    )
+
+
+def infer_shapes(meta_graph: Any) -> dict[str, list[Any]]:
+    """Each node's output properties. Importing the graph to get them is ten times slower."""
+    return dict(item.Item(meta_graph).GetOpProperties())
+
+
+def memory_limit(device: str) -> int:
+    """The size of a device's pool, which get_memory_info leaves out."""
+    spec = tf.DeviceSpec.from_string(device)
+    name = f"/device:{spec.device_type}:{spec.device_index}"
+    devices = device_lib.list_local_devices(context.context().config)
+    return next(int(found.memory_limit) for found in devices if found.name == name)
+
+
+def with_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Convert `fn` as tf.function would. tf.autograph.to_graph takes only plain functions."""
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    converted: Callable[..., Any] = autograph.convert(recursive=True, conversion_ctx=enabled)(fn)
+    return converted
+
+
+def with_callers_autograph(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Convert `fn` if the calling code is. The public tf_convert rewires a decorated function."""
+    enabled = ag_ctx.control_status_ctx().status == ag_ctx.Status.ENABLED
+    converted: Callable[..., Any] = autograph.convert(recursive=True, user_requested=False)(fn)
+    return converted if enabled else fn
+
+
+@contextmanager
+def counting_operations(notice: Callable[[], None]) -> Iterator[None]:
+    """Call `notice` before each operation is added to this graph."""
+    graph = tf.compat.v1.get_default_graph()
+    create = graph._create_op_internal
+
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        notice()
+        return create(*args, **kwargs)
+
+    graph._create_op_internal = counted
+    try:
+        yield
+    finally:
+        del graph._create_op_internal
+
+
+def seed_generator() -> Any:
+    """The random.Random from which eager operations get their seeds, once a seed is set."""
+    return getattr(context.context(), "_rng", None)
+
+
+@contextmanager
+def seeds_continued() -> Iterator[None]:
+    """Every graph numbers its operations' seeds from zero, so two traces would draw alike."""
+    graph, counts = tf.compat.v1.get_default_graph(), random_seed._graph_to_seed_dict
+    outer, generator = graph.outer_graph, seed_generator() or graph  # set_seed makes a new one
+    counts[graph] = max(counts.get(outer, 0), counts.get(generator, 0))
+    yield
+    counts[outer if outer.building_function else generator] = counts[graph]
+
+
+@contextmanager
+def replacing_results(replace: Callable[[tf.Operation], Any]) -> Iterator[None]:
+    """Let `replace` give other results for each operation that this thread adds to any graph."""
+
+    def callback(kind: Any, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any) -> Any:
+        return replace(outputs[0].op) if outputs and tf.is_symbolic_tensor(outputs[0]) else None
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def enclosing_function(graph: tf.Graph) -> tf.Graph:
+    """The graph itself, or for a branch or a loop's body the function that it is part of."""
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph
+
+
+def set_attribute(op: tf.Operation, name: str, value: Any) -> None:
+    op._set_attr(name, value)
+
+
+def is_compiling() -> bool:
+    """Whether the graph that is being traced will go through XLA."""
+    return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
+
+
+def is_saving() -> bool:
+    """An exported graph must hold nothing of ours."""
+    return bool(save_context.in_save_context())
+
+
+@contextmanager
+def noting_replicas() -> Iterator[list[str]]:
+    """The list gets the local devices of any strategy that runs meanwhile in this graph's trace.
+
+    Replicas are traced in threads of their own. They also get this thread's context variables.
+    """
+    devices: list[str] = []
+    token = _replicas.set(devices)
+    try:
+        with replacing(mirrored_run, {"_call_for_each_replica": _call_for_each_replica}):
+            yield devices
+    finally:
+        _replicas.reset(token)
+
+
+_replicas = contextvars.ContextVar[list[str]]("replicas")
+
+
+def _call_for_each_replica(original: Any, strategy: Any, fn: Any, *rest: Any) -> Any:
+    _replicas.get([])[:] = strategy.extended.worker_devices
+    inherited = contextvars.copy_context()
+    return original(strategy, lambda *a, **k: inherited.copy().run(fn, *a, **k), *rest)

@@ -1,0 +1,111 @@
+"""Functions that the runtime knows, calls from them into Python, and XLA."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.compiler.xla.service import hlo_pb2
+from tensorflow.core.framework import function_pb2
+from tensorflow.core.function.polymorphism import function_type
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.ops import (
+    script_ops,
+)
+
+from lowtide.backends.tensorflow.private.graphs import function_config
+
+# GraphDef and NodeDef have public names, but the message for a function has none.
+FunctionDef = function_pb2.FunctionDef
+
+
+MUST_COMPILE = "_XlaMustCompile"
+"""The attribute that jit_compile sets on a function and on its calls."""
+
+
+def memory_of(tensor: tf.Tensor) -> np.ndarray:
+    """An eager tensor's own memory. numpy() copies it, and memoryview knows no bfloat16."""
+    return np.asarray(tensor._numpy())
+
+
+class Callback(script_ops.EagerFunc):  # type: ignore[misc]
+    """A Python function that nodes can call by `token`, for as long as this object lives.
+
+    tf.py_function needs a graph under construction, and holds its arguments for a gradient.
+    """
+
+    def __init__(self, fn: Callable[..., Any], tensors: bool) -> None:
+        self._fn = fn
+        self.op = "EagerPyFunc" if tensors else "PyFunc"
+        self.token: str = script_ops._py_funcs.insert(self if tensors else fn)
+
+    def __call__(self, device: str, token: str, args: Sequence[tf.Tensor]) -> Any:
+        return self._fn(*args)
+
+
+class Function:
+    """A FunctionDef, known to the runtime for as long as this object lives.
+
+    The public way, importing a GraphDef into a tf.function, builds a Python object for every
+    node and then lets Grappler undo the plan.
+    """
+
+    def __init__(self, definition: Any, library: Sequence[Any], optimize: bool) -> None:
+        self._types = [argument.type for argument in definition.signature.output_arg]
+        self._atomic = _register(definition, [_register(body, []) for body in library])
+        self.name: str = definition.signature.name
+        config = function_config()
+        config.graph_options.rewrite_options.disable_meta_optimizer |= not optimize
+        self._options = context.FunctionCallOptions(config_proto=config)
+
+    def __call__(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Run it, or add a call to the graph being built. No tape records either."""
+        name = self._atomic.name
+        if not tf.executing_eagerly():
+            tf.compat.v1.get_default_graph()._add_function_recursive(self._atomic)
+            config = self._options.config_proto_serialized
+            call = atomic_function.partitioned_call_op(name, inputs, True, self._types, config)
+            return list(call.outputs)
+        runtime = context.context()
+        previous, runtime.function_call_options = runtime.function_call_options, self._options
+        try:
+            return list(runtime.call_function(name, list(inputs), len(self._types)) or ())
+        finally:
+            runtime.function_call_options = previous
+
+
+class _Atomic(atomic_function.AtomicFunction):  # type: ignore[misc]
+    @property
+    def graph(self) -> Any:
+        raise AttributeError("graph")  # which tells as_graph_def to leave its nodes as they are
+
+
+def _register(definition: Any, children: list[Any]) -> Any:
+    runtime = context.context()
+    runtime.add_function_def(definition)
+    return _Atomic(definition.signature.name, runtime, function_type.FunctionType([]), children)
+
+
+def xla_allocations(
+    function: str, specs: Sequence[tf.TensorSpec], captured: Sequence[tf.Tensor], device: str
+) -> int | None:
+    """The bytes that XLA would allocate for a registered function; None if it cannot compile it.
+
+    The public experimental_get_compiler_ir takes only a tf.function.
+    """
+    try:
+        serialized = context.context().get_compiler_ir(
+            device_name=tf.DeviceSpec("localhost", 0, 0)
+            .make_merged_spec(tf.DeviceSpec.from_string(device))
+            .to_string(),
+            platform_name=None,
+            function_name=tf.compat.as_str(function),
+            flat_args=list(specs),
+            captured_inputs=list(captured),
+            stage="optimized_hlo_proto_serialized",
+        )
+    except ValueError:
+        return None
+    buffers = hlo_pb2.HloProto.FromString(serialized).buffer_assignment.buffer_allocations
+    return sum(b.size for b in buffers if not (b.is_entry_computation_parameter or b.is_constant))

@@ -1,0 +1,183 @@
+"""Cuts a schedule into programs for a compiler that picks its own order, as XLA does.
+
+Inside one program a repeat is merged with its original, and barriers are ignored on a CPU. So a
+segment grows only while it would fit in any order, and only until starting a program no longer
+shows in its time. Short segments recur from block to block, and equal ones compile once.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from lowtide.graph import Graph, Op
+from lowtide.graph.costs import Rates
+from lowtide.graph.fusion import fused, inputs_of
+from lowtide.planning.ladder import Plan
+from lowtide.planning.schedule import Step
+
+_LAUNCHES = 100  # a program that takes as long as this many kernel starts is long enough
+
+
+@dataclass(frozen=True)
+class Segment:
+    members: tuple[int, ...]
+    """Operations of the graph before fusion."""
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    dropped: tuple[int, ...] = ()
+    """Values from earlier segments that no later one needs."""
+    writes: tuple[int, ...] = ()
+    paced: bool = True
+    apart: bool = False
+    """A single operation that is not to be compiled."""
+
+
+Measure = Callable[[Segment], int | None]
+"""The bytes that a segment allocates, results included. None if it cannot be compiled."""
+
+
+class Segmenter:
+    """`finish` has the last word on the fused graph, before the compiler is asked."""
+
+    def __init__(
+        self,
+        unfused: Graph,
+        rates: Rates,
+        measure: Measure,
+        finish: Callable[[Graph], Graph] = lambda graph: graph,
+    ) -> None:
+        self._unfused, self._rates, self._measure, self._finish = unfused, rates, measure, finish
+        self._longest = _LAUNCHES * rates.launch
+        self._allocated: dict[tuple[int, ...], int] = {}
+
+    @cached_property
+    def graph(self) -> Graph:
+        """Fused, with all that the compiler has said so far."""
+        graph = self._fused
+
+        def with_scratch(op: Op) -> Op:
+            if op.members not in self._allocated:
+                return op
+            return replace(op, scratch=max(0, self._allocated[op.members] - _made(graph, op)))
+
+        return replace(graph, ops=tuple(map(with_scratch, graph.ops)))
+
+    @cached_property
+    def _fused(self) -> Graph:
+        return self._finish(fused(self._unfused, self._rates.bandwidth))
+
+    def refine(self, plan: Plan | None, limit: int) -> bool:
+        """Ask the compiler about a plan, or without one about each operation that may hide memory.
+
+        True if `graph` has changed, so that it has to be planned again.
+        """
+        graph = self.graph
+        if plan is None:
+            doubtful = [op for i, op in enumerate(graph.ops) if graph.paced[i] and self._hides(op)]
+        else:
+            doubtful = [op for _, op in self._cut(plan, limit) if op]
+        news = [op for op in doubtful if not op.apart and op.members not in self._allocated]
+        for op in news:
+            self._learn(op)
+        if news:
+            del self.graph
+        return bool(news)
+
+    def steps(self, plan: Plan, limit: int) -> list[Segment | Step]:
+        """The schedule, with segments in place of its operations."""
+        return [item for item, _ in self._cut(plan, limit)]
+
+    def _hides(self, op: Op) -> bool:
+        kinds = {self._unfused.ops[member].fusion for member in op.members}
+        return op.cost >= self._longest or not kinds <= {"view", "cheap", "dear"}
+
+    def _learn(self, op: Op) -> None:
+        allocated = self._measure(Segment(op.members, op.inputs, op.outputs))
+        if allocated is not None:
+            self._allocated[op.members] = allocated
+            return
+        ops = list(self._unfused.ops)
+        for member in op.members:
+            ops[member] = replace(ops[member], apart=True, fusion="")
+        self._unfused = replace(self._unfused, ops=tuple(ops))
+        vars(self).pop("_fused", None)
+
+    def _cut(self, plan: Plan, limit: int) -> Iterator[tuple[Segment | Step, Op | None]]:
+        """With each segment, its only operation if the plan has misjudged that."""
+        graph, simulation = plan.graph, plan.simulation
+        # Room above the simulated peak is for a pool's waste.
+        ceiling = simulation.peak if graph.pooled else max(limit, simulation.peak)
+        during = iter(simulation.profile)
+        run: list[_Run] = []
+        for step in plan.schedule:
+            if step.action == "run":
+                op = graph.ops[step.target]
+                room = ceiling - next(during) + _made(graph, op) + op.scratch
+                run.append(_Run(op, graph.paced[step.target], room, []))
+            elif step.action == "free" and run:
+                run[-1].freed.append(step.target)
+            else:
+                yield from self._segments(graph, run)
+                yield step, None
+                run = []
+        yield from self._segments(graph, run)
+
+    def _segments(self, graph: Graph, run: list["_Run"]) -> Iterator[tuple[Segment, Op | None]]:
+        start = 0
+        while start < len(run):
+            first, end = run[start], self._reach(graph, run, start)
+            while True:
+                segment = self._segment(run[start:end])
+                allocated = 0 if segment.apart else self._measure(segment)
+                fits = allocated is not None and allocated <= first.room
+                if fits or end == start + 1:
+                    break
+                end = (start + end) // 2
+            is_apart = segment.apart or allocated is None
+            yield replace(segment, apart=is_apart), None if fits else first.op
+            start = end
+
+    def _reach(self, graph: Graph, run: list["_Run"], start: int) -> int:
+        """Where a segment ends if all that it makes is held at once."""
+        held, seconds = 0, 0.0
+        for end in range(start, len(run)):
+            op = run[end].op
+            held += _made(graph, op) + op.scratch
+            seconds += op.cost
+            if op.apart or held > run[start].room or seconds > self._longest:
+                return max(end, start + 1)
+        return len(run)
+
+    def _segment(self, run: Sequence["_Run"]) -> Segment:
+        made: dict[int, None] = {}
+        dropped = []
+        for each in run:
+            made.update(dict.fromkeys(each.op.outputs))
+            for value in each.freed:
+                if value in made:
+                    del made[value]
+                else:
+                    dropped.append(value)
+        members = tuple(dict.fromkeys(member for each in run for member in each.op.members))
+        return Segment(
+            members,
+            inputs_of([self._unfused.ops[member] for member in members]),
+            tuple(made),
+            tuple(dropped),
+            writes=tuple(resource for each in run for resource in each.op.writes),
+            paced=any(each.paced for each in run),
+            apart=run[0].op.apart,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class _Run:
+    op: Op
+    paced: bool
+    room: int
+    """Bytes that are free before it."""
+    freed: list[int]
+
+
+def _made(graph: Graph, op: Op) -> int:
+    return sum(graph.footprint[value] for value in op.outputs)

@@ -1,0 +1,37 @@
+"""The budget of a block that is planned as its gradient is traced."""
+
+import sys
+
+from lowtide.backends.protocol import Backend, Planning
+from lowtide.graph import Graph
+from lowtide.notices import Warner, say
+from lowtide.planning.ladder import Plan
+from lowtide.reports.floor import budget_error
+from lowtide.reports.status import headline, means_of, warn_of_idle_requests
+from lowtide.transforms.decision import check_disk, plan_within, planner_for, smallest_plan
+from lowtide.transforms.options import Options
+
+
+def planning_for(backend: Backend, options: Options, warn: Warner, strict: bool = True) -> Planning:
+    """The budget is what the block adds. Unless `strict`, the smallest plan does if none fits."""
+
+    def plan_for(graph: Graph) -> tuple[Plan, int]:
+        planner, budget = planner_for(backend, graph, options, warn), options.budget
+        outside, plain = graph.resident, planner.plain_peak - graph.resident
+        if budget.kind in ("bytes", "share"):
+            limit = outside + int(budget.amount * (plain if budget.kind == "share" else 1))
+        elif budget.kind == "min":
+            limit = smallest_plan(planner).peak
+        else:
+            limit = backend.available(outside) if budget.kind == "auto" else sys.maxsize
+        plan = plan_within(planner, limit) or smallest_plan(planner)
+        if strict and plan.peak > limit:
+            raise budget_error(planner, limit, plan.peak, outside)
+        check_disk(plan, options.swap)
+        warn_of_idle_requests(warn, planner, plan)
+        if strict and plan.saves and warn.is_first("plan"):
+            shown = None if budget.kind == "none" else limit - outside
+            say(headline(plain, plan.peak - outside, shown, means_of(plan), plan.extra_time(graph)))
+        return plan, plan.peak
+
+    return plan_for

@@ -1,0 +1,37 @@
+"""The known faults under XLA, with Keras's plain compiled step as the reference."""
+
+import framework
+import keras
+import numpy as np
+import pytest
+from fault_cases import CASES, unwrapped
+from tf_helpers import assert_recomputed, assert_same, state
+
+import lowtide
+
+pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
+
+# XLA ignores the seeds of stateful draws, and cannot differentiate a loop without a bound.
+INAPPLICABLE = {"stateful_random"} | (set() if framework.ON_JAX else {"block_in_while_loop"})
+
+
+def train(case, prepare=unwrapped, wrap=unwrapped):
+    x, y = map(np.concatenate, zip(*case.batches(3), strict=True))
+    losses = []
+    record = keras.callbacks.LambdaCallback(on_batch_end=lambda i, logs: losses.append(dict(logs)))
+    with case.seeded(keras):
+        model = case.model(keras, wrap)
+        model.compile(case.optimizer(keras), "mse", jit_compile=True)
+        prepare(model).fit(x, y, len(x) // 3, shuffle=False, verbose=0, callbacks=[record])
+    return {"losses": losses, **state(model)}
+
+
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.name not in INAPPLICABLE], ids=lambda case: case.name
+)
+def test_known_fault(case, capsys):
+    expected = train(case)
+    assert_same(train(case, lambda model: lowtide.limit(model, "min")), expected, case.tolerance)
+    assert_recomputed(capsys)
+    if framework.ON_JAX:  # TensorFlow's tapes have a file of their own
+        assert_same(train(case, wrap=lowtide.checkpoint), expected, case.tolerance)

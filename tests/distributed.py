@@ -1,0 +1,112 @@
+"""Training under tf.distribute. Devices are set up once in a process, so each check gets its own."""
+
+import json
+import os
+import sys
+
+os.environ.update(KERAS_BACKEND="tensorflow", TF_ENABLE_ONEDNN_OPTS="1")
+
+import keras
+import tensorflow as tf
+import tf_keras
+from tf_helpers import ROWS, added_by, assert_same, batch, compiled, stack, state
+
+import lowtide
+
+
+def mirrored():
+    two = [tf.config.LogicalDeviceConfiguration()] * 2
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], two)
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
+def fit(strategy, library, prepare, rows=5 * ROWS):
+    with strategy.scope():
+        model = compiled(library, library.layers.BatchNormalization(), depth=8)
+    x, y = batch(rows)
+    data = tf.data.Dataset.from_tensor_slices((x, y)).batch(2 * ROWS)
+    history = prepare(model).fit(data, shuffle=False, verbose=0).history
+    return model, (history, state(model))
+
+
+def check_fit(strategy, library, budget="min", **options):
+    _, actual = fit(strategy, library, lambda model: lowtide.limit(model, budget, **options))
+    assert_same(actual, fit(strategy, library, lambda model: model)[1])
+
+
+def check_micro_batches(strategy):
+    def weights(prepare):
+        with strategy.scope():
+            model = compiled(keras, depth=2)
+        prepare(model).fit(*batch(), shuffle=False, batch_size=ROWS, verbose=0)
+        return state(model)
+
+    assert_same(weights(lambda m: lowtide.limit(m, microbatch=700)), weights(lambda m: m))
+
+
+def check_budget_is_per_device(strategy):
+    """Logical devices share one allocator, so it sees both budgets."""
+
+    def added(budget):
+        with strategy.scope():
+            model = lowtide.limit(compiled(keras, depth=24), budget)
+        x, y = map(tf.constant, batch(4 * ROWS))
+        return added_by(lambda: model.train_on_batch(x, y)).added / 2**20
+
+    assert 10 < added("20MiB") <= 2 * 20 < 60 < added(None)
+
+
+def check_custom_loop(strategy):
+    def train(transform, checkpoint, scan):
+        with strategy.scope():
+            model = stack(keras, keras.layers.BatchNormalization(), depth=3)
+            optimizer = keras.optimizers.SGD(0.1)
+            optimizer.build(model.trainable_variables)
+
+        def replica(x, y):
+            with tf.GradientTape() as tape:
+                h = scan(lambda h, _: (tf.tanh(h + model(h, training=True)), None), x, 3)
+                loss = tf.reduce_mean(tf.square(checkpoint(model)(h, training=True) - y))
+            weights = model.trainable_variables
+            optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+
+        step = transform(lambda data: strategy.run(replica, data))
+        data = tf.data.Dataset.from_tensor_slices(batch(2 * ROWS)).batch(ROWS, drop_remainder=True)
+        for each in strategy.experimental_distribute_dataset(data):
+            step(each)
+        return state(model, optimizer)
+
+    def python_loop(f, h, length):
+        for _ in range(length):
+            h, _ = f(h, None)
+        return h
+
+    def scan(f, h, length):
+        return lowtide.scan(f, h, length=length, snapshots=2)[0]
+
+    expected = train(tf.function, lambda fn: fn, python_loop)
+    assert_same(train(tf.function, lowtide.checkpoint, scan), expected)
+    assert_same(train(tf.function, lambda fn: lowtide.checkpoint(fn, "min"), scan), expected)
+    assert_same(train(lowtide.function("min"), lambda fn: fn, scan), expected)
+
+
+def on_two_devices():
+    strategy = mirrored()
+    check_fit(strategy, keras)
+    check_fit(strategy, tf_keras)
+    check_micro_batches(strategy)
+    check_budget_is_per_device(strategy)
+    check_custom_loop(strategy)
+
+
+def as_worker(index, *addresses):
+    """The workers' plans differ, and their collective operations still have to meet."""
+    task = {"type": "worker", "index": int(index)}
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    check_fit(strategy, tf_keras, "min" if int(index) else "70%")
+    check_custom_loop(strategy)
+
+
+if __name__ == "__main__":
+    as_worker(*sys.argv[1:]) if sys.argv[1:] else on_two_devices()

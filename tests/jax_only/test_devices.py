@@ -1,0 +1,85 @@
+"""Donation, pinned host memory and several devices, on JAX."""
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+import optax
+import pytest
+from tf_helpers import ROWS, assert_recomputed, assert_same, batch, compiled, state
+
+import lowtide
+
+OPTIMIZER = optax.sgd(0.1, momentum=0.9)
+
+
+def start(width=128):
+    random = np.random.default_rng(0)
+    params = list(jnp.asarray(random.normal(0, width**-0.5, (5, width, width)), "float32"))
+    return (params, OPTIMIZER.init(params)), jnp.asarray(random.random((512, width), "float32"))
+
+
+def step(state, x):
+    def loss(params):
+        h = x
+        for weight in params:
+            h = jnp.tanh(h @ weight)
+        return jnp.mean(h**2)
+
+    value, gradients = jax.value_and_grad(loss)(state[0])
+    updates, slots = OPTIMIZER.update(gradients, state[1])
+    return (optax.apply_updates(state[0], updates), slots), value
+
+
+def two_steps(fn):
+    state, x = start()
+    return fn(fn(state, x)[0], x), state, x
+
+
+@pytest.mark.parametrize("budget", ["min", "auto"])
+@pytest.mark.parametrize("through_jit", [False, True])
+def test_donated_state_is_freed_and_counts_once(budget, through_jit):
+    if through_jit:
+        donating = lowtide.function(jax.jit(step, donate_argnums=0), budget)
+    else:
+        donating = lowtide.function(step, budget, donate_argnums=0)
+    results, state, x = two_steps(donating)
+    assert_same(results, two_steps(jax.jit(step))[0])
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
+    assert not x.is_deleted()
+    peaks = [lowtide.explain(fn, *start(), budget=budget).peak for fn in (donating, step)]
+    assert peaks[0] < peaks[1]
+
+
+def test_host_swapping_parks_activations_in_pinned_memory(monkeypatch):
+    kinds, device_put = [], jax.device_put
+
+    def noting(array, place, **options):
+        moved = device_put(array, place, **options)
+        kinds.append(moved.sharding.memory_kind)
+        return moved
+
+    monkeypatch.setattr(jax, "device_put", noting)
+    with jax.default_device(jax.devices()[1]):  # stands in for an accelerator
+        with pytest.warns(lowtide.LowtideWarning, match="already runs in host memory"):
+            actual = lowtide.function(step, None, swap="host")(*start())
+        assert_same(actual, jax.jit(step)(*start()))
+    assert kinds[0] == "pinned_host"
+    assert kinds.count("pinned_host") == kinds.count("device") > 2
+
+
+@pytest.mark.parametrize("swap", [None, "disk"])
+def test_two_replicas_with_a_budget_equal_two_without(swap, capsys):
+    def model():
+        return compiled(keras, keras.layers.BatchNormalization(), keras.layers.Dropout(0.2))
+
+    def train(model):
+        return model.fit(*batch(3 * ROWS), ROWS, shuffle=False, verbose=0).history, state(model)
+
+    alone = lowtide.explain(model(), *batch()).minimum
+    with keras.distribution.DataParallel().scope():
+        limited = lowtide.limit(model(), None if swap else int(alone * 0.6), swap=swap)
+        with lowtide.measure() as measured:
+            assert_same(train(limited), train(model()))
+    assert len(limited.weights[0].value.devices()) == 2
+    assert measured.swapped > 0 if swap else assert_recomputed(capsys) is None
