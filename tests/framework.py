@@ -12,7 +12,13 @@ if ON_JAX:
 
     nest, constant, jit, cond = keras.tree, jnp.asarray, jax.jit, jax.lax.cond
     sin, tanh, square, mean, total = jnp.sin, jnp.tanh, jnp.square, jnp.mean, jnp.sum
-    concat, stack, reverse, arange, sqrt = jnp.concatenate, jnp.stack, jnp.flip, jnp.arange, jnp.sqrt
+    concat, stack, reverse, arange, sqrt = (
+        jnp.concatenate,
+        jnp.stack,
+        jnp.flip,
+        jnp.arange,
+        jnp.sqrt,
+    )
     custom_gradient, stop_gradient = jax.custom_gradient, jax.lax.stop_gradient
     cast, shape = keras.ops.cast, jnp.shape
 

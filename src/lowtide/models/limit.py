@@ -145,7 +145,7 @@ def unlimit(model: Model) -> Model:
 @contextmanager
 def example_step(
     model: Any, x: Any = None, y: Any = None, sample_weight: Any = None
-) -> Iterator[tuple[PlannedFunction, tuple[Any, ...]]]:
+) -> Iterator[tuple[PlannedFunction, Any]]:
     """The model's training step and its arguments, the batch first, to look at and discard."""
     training.check_supported(model)
     if x is None:
@@ -169,7 +169,7 @@ def example_step(
         on_jax = training.is_on_jax(model)
         yield (
             hook.planned_step(),
-            jax_training.example_arguments(model, data) if on_jax else (data,),
+            jax_training.example_arguments(model, data) if on_jax else data,
         )
 
 
