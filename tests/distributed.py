@@ -1,4 +1,4 @@
-"""Training under tf.distribute. Devices are set up once in a process, so each check gets its own."""
+"""Training under tf.distribute. Devices are set up once in a process, so this is a script."""
 
 import json
 import os

@@ -75,6 +75,18 @@ def test_any_budget_from_the_least_up_is_kept(seed):
         assert most <= 1 + MOST_REPEATS
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_arrays_of_fixed_sizes_fit_any_budget_from_the_least_up(seed):
+    dice = random.Random(seed)
+    length = dice.randint(1, 300)
+    footprint = Footprint(7, 5, dice.choice([0, 30, 300]), dice.randint(1, 100), slots=True)
+    least, plain = (least_budget(length, footprint, repeats) for repeats in (MOST_REPEATS, 0))
+    assert plan_within(length, footprint, least - 1) is None
+    for budget in (least, *(dice.randint(least, plain) for _ in range(4))):
+        plan = plan_within(length, footprint, budget)
+        assert follow(plan, length, footprint)[0] <= plan.peak <= budget
+
+
 def test_spare_room_tapes_steps_and_one_more_pass_suffices():
     footprint = Footprint(0, 0, snapshot=1, taped=100)
     plan = plan_within(100_000, footprint, least_budget(100_000, footprint, 1))

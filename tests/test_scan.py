@@ -415,17 +415,16 @@ def test_two_loops_under_a_global_seed_draw_different_numbers():
     assert_same(*runs, 0)
 
 
-def test_under_xla_it_is_a_plain_loop_and_says_so():
+def test_under_xla_a_loop_that_swaps_is_plain_and_says_so(tmp_path):
     def gradient(loop):
         with tf.GradientTape() as tape:
             tape.watch(X)
             _, ys = loop(lambda c, x: (tf.sin(c + x), c), X[0], X)
         return tf.convert_to_tensor(tape.gradient(ys, X))
 
+    compiled = tf.function(gradient, jit_compile=True)
     with pytest.warns(lowtide.LowtideWarning, match="under XLA"):
-        assert_same(
-            tf.function(lambda: gradient(lowtide.scan), jit_compile=True)(), gradient(python_loop)
-        )
+        assert_same(compiled(lambda *a: lowtide.scan(*a, swap=tmp_path)), gradient(python_loop))
 
 
 def test_a_limited_model_in_the_step_lends_its_budget():

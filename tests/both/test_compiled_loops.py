@@ -86,7 +86,7 @@ class Rollout(keras.Model):
         return fw.mean(self.loop(f, x, numbers(5, 4), snapshots=2)[1], 0)
 
 
-@pytest.mark.parametrize("budget", [None, "min"])
+@pytest.mark.parametrize("budget", [None, "1GB"])
 def test_a_step_that_changes_variables_and_adds_losses(budget):
     def train(loop, prepare):
         keras.utils.set_random_seed(0)

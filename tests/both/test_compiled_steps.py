@@ -15,7 +15,7 @@ measurable = pytest.mark.skipif(sys.platform != "linux", reason="may read the hi
 
 
 def model_with_state(**options):
-    middle = keras.layers.BatchNormalization(), keras.layers.Dropout(0.3, name="dropout")
+    middle = keras.layers.BatchNormalization(), keras.layers.Dropout(0.3, seed=1, name="dropout")
     return compiled(keras, *middle, depth=4, jit_compile=True, **options)
 
 

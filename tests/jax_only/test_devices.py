@@ -71,7 +71,7 @@ def test_host_swapping_parks_activations_in_pinned_memory(monkeypatch):
 @pytest.mark.parametrize("swap", [None, "disk"])
 def test_two_replicas_with_a_budget_equal_two_without(swap, capsys):
     def model():
-        return compiled(keras, keras.layers.BatchNormalization(), keras.layers.Dropout(0.2))
+        return compiled(keras, keras.layers.BatchNormalization(), keras.layers.Dropout(0.2, seed=1))
 
     def train(model):
         return model.fit(*batch(3 * ROWS), ROWS, shuffle=False, verbose=0).history, state(model)

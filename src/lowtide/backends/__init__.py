@@ -62,7 +62,7 @@ def name_for(*clues: Any) -> str:
     if "keras" in sys.modules and (name := sys.modules["keras"].backend.backend()) in NAMES:
         return str(name)
     for name in NAMES:
-        if name in sys.modules:
+        if sys.modules.get(name):
             return name
     raise UnsupportedError(f"Import a framework first. lowtide works with: {', '.join(NAMES)}.")
 

@@ -24,7 +24,7 @@ def disguised(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Call
 
 
 def convertible(fn: Callable[..., Any]) -> Callable[..., Any]:
-    return backends.tapes().convertible(fn) if "tensorflow" in sys.modules else fn
+    return backends.tapes().convertible(fn) if sys.modules.get("tensorflow") else fn
 
 
 def wrapped_call(layer: Any, around: Around) -> Callable[..., Any]:

@@ -89,8 +89,8 @@ def _choices(length: int, footprint: Footprint, room: int) -> Iterator[Counts]:
     """Ways to divide `room`: how many steps can be taped beside one snapshot, two, and so on."""
     taped, snapshot = footprint.taped, footprint.snapshot
 
-    def snapshots_beside(steps: int) -> int:
-        left = room - steps * taped
+    def snapshots_beside(steps: int, reserved: int = 0) -> int:
+        left = room - steps * taped - reserved
         return 0 if left < 0 else min(left // snapshot if snapshot else length, length)
 
     if not footprint.slots:
@@ -98,7 +98,8 @@ def _choices(length: int, footprint: Footprint, room: int) -> Iterator[Counts]:
         yield (room - held * snapshot) // taped
         return
     for steps in np.unique(np.geomspace(1, max(1, length), _TAPE_LENGTHS).round()).astype(int):
-        yield np.full(snapshots_beside(int(steps)), steps, np.int64)
+        # The state from which steps are about to be taped takes a slot too.
+        yield np.full(snapshots_beside(int(steps), snapshot), steps, np.int64)
 
 
 def _reach(length: int, capacities: Counts, repeats: int = MOST_REPEATS) -> list[Counts]:

@@ -22,7 +22,7 @@ def item(array: tf.Tensor, at: tf.Tensor) -> tf.Tensor:
 
 def put(array: tf.Tensor, at: tf.Tensor, item: tf.Tensor) -> tf.Tensor:
     """XLA has a list's items in one array, and sets one in place."""
-    shape = tf.constant(item.shape, tf.int32)
+    shape = tf.constant(array.shape[1:].as_list(), tf.int32)
     items = tf.raw_ops.TensorListFromTensor(tensor=array, element_shape=shape)
     items = tf.raw_ops.TensorListSetItem(input_handle=items, index=at, item=item)
     changed = tf.raw_ops.TensorListStack(
