@@ -47,6 +47,12 @@ def test_an_error_is_one_line_without_the_start_up_logs():
     assert re.fullmatch(r"lowtide: error: .*Did you mean ResNet50.*\n", done.stderr)
 
 
+def test_an_unforeseen_error_has_no_traceback_either(capsys, monkeypatch):
+    monkeypatch.setattr(demo, "run", lambda arguments: {}["key"])
+    assert main(["demo"]) == 1
+    assert capsys.readouterr().err.startswith("lowtide: error: KeyError: 'key'\nAdd --debug")
+
+
 def test_debug_lets_the_exception_through():
     with pytest.raises(FileNotFoundError):
         main(["plan", "missing.keras", "--debug"])

@@ -5,7 +5,7 @@ import re
 
 import keras
 import pytest
-from tf_helpers import FEATURES, ROWS, batch, compiled, stack
+from tf_helpers import FEATURES, ROWS, batch, compiled, run_python, stack
 
 import lowtide
 from lowtide.cli import batches, main
@@ -78,6 +78,30 @@ def test_named_inputs_and_outputs_get_data_that_suits_their_losses(library, comm
     assert re.search(r"4x7.*\n.*variables agree", out)
 
 
+def test_plan_verify_and_the_callback_on_jax(tmp_path):
+    model = compiled(keras)
+    model.save(tmp_path / "m.keras")
+    script = """
+        import sys, keras, numpy as np, lowtide
+        from lowtide.cli import main
+
+        path = sys.argv[1]
+        assert main(["verify", path]) == 0
+        model, data = keras.saving.load_model(path), (np.ones((64, 8)), np.ones(64))
+        assert model.fit(*data, callbacks=[lowtide.log_peak()], verbose=0).history["peak_bytes"][0]
+        sys.exit(main(["plan", path, *"--batch-size=1000000 --budget=min --json --quick".split()]))
+    """
+    printed = run_python(script, tmp_path / "m.keras", KERAS_BACKEND="jax")
+    assert "variables agree" in printed
+    report = json.loads(printed[printed.index("{") :])
+    split = report["plain_breakdown"]
+    assert (split["weights"], split["batch"]) == (4 * model.count_params(), 4e6 * (FEATURES + 1))
+    assert split["activations"] > split["gradients"] > 0
+    recomputed = {row["name"] for row in report["layers"] if row["recomputed"]}
+    assert recomputed
+    assert recomputed <= {layer.name for layer in model.layers}
+
+
 class Subclassed(keras.Model):
     def __init__(self):
         super().__init__()
@@ -126,4 +150,5 @@ def test_few_samples_find_nearly_the_largest_batch(start, budget):
     found = batches.largest_sampled(needs, budget, lambda rows: needs.update({rows: need(rows)}))
     truth = max(0, min(budget - 300, (budget - 150) // 10, batches.MOST_ROWS))
     assert 0.94 * truth <= found <= truth
-    assert len(needs) <= 7
+    if truth > 50:  # well past the bend
+        assert len(needs) - 2 <= 3

@@ -3,17 +3,19 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
+from lowtide import structure
 from lowtide.backends.protocol import Backend, Call
 from lowtide.budget import BudgetLike, parse_budget
 from lowtide.models.anatomy import anatomy_of
 from lowtide.models.limit import example_step
-from lowtide.models.training import is_model
+from lowtide.models.training import is_model, is_on_jax
 from lowtide.notices import Warner
 from lowtide.reports.details import with_curve, with_usage
+from lowtide.reports.owners import Anatomy
 from lowtide.reports.report import Report
 from lowtide.transforms.comparison import Verification, compare
 from lowtide.transforms.decision import Decision
@@ -28,8 +30,8 @@ def explain(target: Any, /, *example: Any, budget: BudgetLike = _OWN, **keywords
     `example` is `x, y[, sample_weight]` for a compiled model, and the call's arguments for a
     function. `budget` replaces the target's own, which is "auto" if it has none.
     """
-    with decided(target, example, keywords, budget) as (_, decision, call):
-        return full_report(target, decision, call)
+    with inspected(target, example, keywords, budget) as found:
+        return found.report()
 
 
 def verify(
@@ -40,22 +42,29 @@ def verify(
     Arguments are as for `explain`. The plain step must fit, so use a small example: where it
     needs no plan, the smallest plan is checked instead. All variables are restored.
     """
-    with decided(target, example, keywords, budget, repeatable=True) as (backend, decision, call):
-        if decision.is_plain:
-            decision = replace(decision, plan=decision.planner.smallest(), limit=None)
-        return compare(backend, decision, call)
+    with inspected(target, example, keywords, budget, repeatable=True) as found:
+        return compare(found.backend, found.decision.forced(), found.call)
 
 
-def full_report(target: Any, decision: Decision, call: Call) -> Report:
-    """Only inside `decided`, where the model has the optimizer that was traced."""
-    anatomy = anatomy_of(target) if is_model(target) else None
-    report = with_curve(decision.report(), decision.planner, decision.plain_cost)
-    planned = decision.planner.graph, decision.plan
-    return with_usage(report, decision.trace.graph, planned, len(call.tensors), anatomy)
+@dataclass(frozen=True)
+class Inspection:
+    backend: Backend
+    decision: Decision
+    call: Call
+    batch: int
+    """How many of the call's first tensors are data, and no state."""
+    anatomy: Anatomy | None
+
+    def report(self, curve: bool = True) -> Report:
+        decision, report = self.decision, self.decision.report()
+        if curve:
+            report = with_curve(report, decision.planner, decision.plain_cost)
+        graphs = decision.whole.graph, decision.planner.graph
+        return with_usage(report, *graphs, decision.plan, self.batch, self.anatomy)
 
 
 @contextmanager
-def decided(
+def inspected(
     target: Any,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -63,25 +72,29 @@ def decided(
     *,
     repeatable: bool = False,
     rows: int | None = None,
-) -> Iterator[tuple[Backend, Decision, Call]]:
-    """With `rows`, it is for a batch like the example but that long, which is never made."""
+) -> Iterator[Inspection]:
+    """With `rows`, it is of a batch like the example but that long, which is never made."""
     override = None if budget is _OWN else parse_budget(budget)
     with _as_function(target, args, kwargs) as (planned, args, kwargs):
         backend = planned.backend(args, kwargs)
-        call = backend.bind(args, kwargs)
-        call = call if rows is None else _with_rows(call, rows)
+        call = planned.bind(backend, args, kwargs)
+        state = structure.flatten(args[1:])[0] if is_model(target) else []
+        batch = len(call.tensors) - len(state)
+        call = call if rows is None else _with_rows(call, batch, rows)
         options = replace(planned.options, budget=override or planned.options.budget)
-        yield backend, planned.decide(backend, call, options, Warner(), 0, repeatable), call
+        decision = planned.decide(backend, call, options, Warner(), 0, repeatable)
+        anatomy = anatomy_of(target) if is_model(target) else None
+        yield Inspection(backend, decision, call, batch, anatomy)
 
 
-def _with_rows(call: Call, rows: int) -> Call:
+def _with_rows(call: Call, batch: int, rows: int) -> Call:
     """Tracing reads only a tensor's shape and dtype."""
-    shapes = tuple((rows, *shape[1:]) for shape in call.shapes)
     specs = [
-        SimpleNamespace(shape=type(tensor.shape)(shape), dtype=tensor.dtype)
-        for tensor, shape in zip(call.tensors, shapes, strict=True)
+        SimpleNamespace(shape=type(tensor.shape)([rows, *tensor.shape[1:]]), dtype=tensor.dtype)
+        for tensor in call.tensors[:batch]
     ]
-    return replace(call, shapes=shapes, tensors=specs)
+    shapes = (*(tuple(spec.shape) for spec in specs), *call.shapes[batch:])
+    return replace(call, shapes=shapes, tensors=[*specs, *call.tensors[batch:]])
 
 
 @contextmanager
@@ -89,8 +102,8 @@ def _as_function(
     target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Iterator[tuple[PlannedFunction, tuple[Any, ...], dict[str, Any]]]:
     if is_model(target):
-        with example_step(target, *args, **kwargs) as (step, data):
-            yield step, (data,), {}
+        with example_step(target, *args, **kwargs) as (step, given):
+            yield step, given if is_on_jax(target) else (given,), {}
     elif inspect.ismethod(target) and isinstance(target.__func__, PlannedFunction):
         yield target.__func__, (target.__self__, *args), kwargs
     elif callable(target):

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -18,6 +19,7 @@ _COMMANDS = {
     "gradients": "write d(output)/d(input) of a model for every row of a data set",
     "demo": "train a DenseNet, plain and then within a budget",
 }
+_STYLES = re.compile(r"\x1b\[\d+m")  # Keras puts some of its messages in bold
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,14 +29,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with nullcontext() if arguments.debug else frameworks_muted():
             arguments.run(arguments)
-    except (LowtideError, ValueError, TypeError, OSError, MemoryError) as error:
+    except Exception as error:
         if arguments.debug:
             raise
-        say(f"error: {str(error) or type(error).__name__}")
+        say(f"error: {_message(error)}")
         return 1
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _message(error: Exception) -> str:
+    text = _STYLES.sub("", str(error)).strip()
+    if isinstance(error, LowtideError | ValueError | TypeError | OSError):
+        return text
+    return f"{type(error).__name__}: {text}\nAdd --debug to see where it came from."
 
 
 def _parser(words: Sequence[str]) -> argparse.ArgumentParser:

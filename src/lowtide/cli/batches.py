@@ -19,9 +19,7 @@ def largest_sampled(needs: Needs, budget: int, sample: Callable[[int], None]) ->
     """The most rows that were seen to fit. `sample(rows)` adds to `needs`."""
     margin = _MARGIN
     for _ in range(_MOST_SAMPLES):
-        best, guess = _bracket(needs, budget)[0], _on_the_line(needs, budget)
-        if len(needs) == 2:  # with one sample, what does not depend on the rows is too low
-            guess = min(max(guess, 2 * best), MOST_ROWS)
+        best, guess = _bracket(needs, budget)[0], _guess(needs, budget)
         rows = guess if guess == MOST_ROWS else max(best + 1, int(guess * (1 - margin)))
         if needs[0] > budget or rows in needs or (best and guess <= best * _CLOSE_ENOUGH):
             break
@@ -35,7 +33,7 @@ def largest_interpolated(needs: Needs, budget: int, sample: Callable[[int], None
     if not all(_bracket(needs, budget)):
         largest_sampled(needs, budget, sample)
     best, over = _bracket(needs, budget)
-    return _on_the_line(needs, budget) if best and over else best
+    return _on_the_line(needs, budget, [best, over]) if best and over else best
 
 
 def _bracket(needs: Needs, budget: int) -> tuple[int, int]:
@@ -44,12 +42,23 @@ def _bracket(needs: Needs, budget: int) -> tuple[int, int]:
     return best, min((rows for rows in needs if rows > best), default=0)
 
 
-def _on_the_line(needs: Needs, budget: int) -> int:
+def _guess(needs: Needs, budget: int) -> int:
     best, over = _bracket(needs, budget)
     sampled = sorted(needs)[1:]
-    nearest = [best, over] if best and over else sampled[-2:] if best else sampled[:2]
-    low, high = [0, *nearest][-2:]
+    if not over:
+        # One sample says too little: more is fixed than the weights, their gradients for one.
+        least = 2 * best if len(sampled) == 1 else best
+        return min(max(least, _on_the_line(needs, budget, sampled[-2:])), MOST_ROWS)
+    # A small batch may peak elsewhere, in the optimizer, and then says nothing of larger ones.
+    is_near = over <= 2 * best
+    nearest = [best, over] if is_near else sampled[sampled.index(over) :][:2]
+    least = _on_the_line(needs, budget, [best, over]) if best else 0
+    return min(max(least, _on_the_line(needs, budget, nearest)), over - 1)
+
+
+def _on_the_line(needs: Needs, budget: int, samples: list[int]) -> int:
+    """Where the line through one or two samples meets the budget."""
+    low, high = [0, *samples][-2:]
     if needs[high] <= needs[low]:
         low = 0
-    guess = low + (budget - needs[low]) * (high - low) // max(1, needs[high] - needs[low])
-    return max(best, min(guess, over - 1 if over else MOST_ROWS))
+    return low + (budget - needs[low]) * (high - low) // max(1, needs[high] - needs[low])

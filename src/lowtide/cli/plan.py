@@ -9,7 +9,7 @@ from lowtide.budget import BudgetLike
 from lowtide.cli import batches, step
 from lowtide.cli.step import Step
 from lowtide.errors import BudgetError
-from lowtide.inspection import decided, full_report
+from lowtide.inspection import Inspection, inspected
 from lowtide.models.random_batch import fixed_batch_size
 from lowtide.notices import say
 from lowtide.reports import tables
@@ -51,13 +51,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _explained(chosen: Step, budget: BudgetLike) -> Report:
-    _announce(chosen.rows)
-    with decided(chosen.model, chosen.example(1), {}, budget, rows=chosen.rows) as (
-        _,
-        decision,
-        call,
-    ):
-        return replace(full_report(chosen.model, decision, call), subject=str(chosen))
+    return replace(_traced(chosen, chosen.rows, budget).report(), subject=str(chosen))
+
+
+def _traced(chosen: Step, rows: int, budget: BudgetLike) -> Inspection:
+    if sys.stderr.isatty():
+        say(f"tracing a batch of {rows:,}")
+    with inspected(chosen.model, chosen.example(1), {}, budget, rows=rows) as found:
+        return found
 
 
 def _largest_batch(chosen: Step, report: Report) -> LargestBatch:
@@ -68,23 +69,16 @@ def _largest_batch(chosen: Step, report: Report) -> LargestBatch:
     extra_time = {0: 0.0, chosen.rows: report.extra_time}
 
     def sample(rows: int, plan: bool = True) -> None:
-        _announce(rows)
-        within = "min" if plan else "100%"
-        with decided(chosen.model, chosen.example(1), {}, within, rows=rows) as (_, decision, _):
-            plain[rows] = decision.plain_peak
-            if plan:
-                planned[rows] = decision.minimum()
-                best = decision.planner.within(budget) if planned[rows] <= budget else None
-                extra_time[rows] = replace(decision, plan=best).extra_time
+        decision = _traced(chosen, rows, "min" if plan else "100%").decision
+        plain[rows] = decision.plain_peak
+        if plan:
+            planned[rows] = decision.limit or 0
+            best = decision.planner.within(budget) if planned[rows] <= budget else None
+            extra_time[rows] = replace(decision, plan=best).extra_time
 
     most = batches.largest_sampled(planned, budget, sample)
     most_plain = batches.largest_interpolated(plain, budget, lambda rows: sample(rows, plan=False))
     return LargestBatch(most_plain, most, extra_time[most])
-
-
-def _announce(rows: int) -> None:
-    if sys.stderr.isatty():
-        say(f"tracing a batch of {rows:,}")
 
 
 def _page(text: str) -> Path:

@@ -1,12 +1,11 @@
 """A model's layers and state as plain data, for reports."""
 
-import math
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from lowtide.models.scene import sublayers
+from lowtide.models.training import weight_bytes
 from lowtide.reports.owners import Anatomy, Layer
 
 
@@ -31,8 +30,4 @@ def _layer(layer: Any) -> Layer:
 
 
 def _bytes(variables: Iterable[Any]) -> int:
-    return sum(
-        math.prod(variable.shape)
-        * np.dtype(getattr(variable.dtype, "name", variable.dtype)).itemsize
-        for variable in variables
-    )
+    return weight_bytes(SimpleNamespace(weights=variables))

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from lowtide.graph import Graph
-from lowtide.planning.ladder import Plan
+from lowtide.planning.ladder import Plan, extra_time
 from lowtide.planning.ordering import dataflow_order
 from lowtide.planning.planner import Planner
 from lowtide.planning.pool import likely_peak
@@ -20,19 +20,19 @@ _SHARES = (0.6, 0.3, 0.1)  # of the way from the smallest plan's peak to the pla
 
 def with_usage(
     report: Report,
-    graph: Graph,
-    planned: tuple[Graph, Plan | None],
+    whole: Graph,
+    part: Graph,
+    plan: Plan | None,
     arguments: int,
     anatomy: Anatomy | None,
 ) -> Report:
-    """`graph` is the whole step, whose first inputs are the call's `arguments` tensors."""
-    batch = sum(graph.footprint[value] for value in graph.inputs[:arguments])
-    plain = chosen = _unplanned(graph, anatomy)
+    """The `whole` step's first `arguments` inputs are the batch. `part` is what was planned."""
+    batch = sum(whole.footprint[value] for value in whole.inputs[:arguments])
+    plain = chosen = _unplanned(whole, anatomy)
     likely = report.peak
-    part, plan = planned
     if plan:
-        chosen = Usage(part, plan.schedule, plan.simulation, anatomy)
-        if part.pooled and report.peak == plan.peak:
+        chosen = Usage(plan.graph, plan.schedule, plan.simulation, anatomy)
+        if part.pooled and report.peak == plan.peak and not plan.peers:
             likely = min(likely, likely_peak(plan.simulation))
     elif report.planned:
         chosen = _unplanned(part, anatomy)
@@ -51,12 +51,12 @@ def with_usage(
 def with_curve(report: Report, planner: Planner, plain_cost: float) -> Report:
     """The planner has already searched all the way down, so these plans only need finishing."""
     points = [Point(report.plain_peak, 0.0), Point(report.peak, report.extra_time)]
-    if plain_cost and not report.microbatch:
+    if not report.microbatch:
         least = planner.smallest()
         span = max(0, report.plain_peak - least.peak)
         plans = [least, *(planner.within(least.peak + int(span * share)) for share in _SHARES)]
         points += [
-            Point(plan.peak, max(0.0, plan.simulation.cost / plain_cost - 1))
+            Point(plan.peak, extra_time(plan.simulation.cost, plain_cost))
             for plan in plans
             if plan and plan.peak < report.plain_peak
         ]
