@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from lowtide.models.limit import limit, unlimit
     from lowtide.models.loops import microbatch, scan
     from lowtide.reports.report import Report
+    from lowtide.sensitivity.gradients import input_gradients
     from lowtide.transforms.function import function
     from lowtide.transforms.measure import measure
 
@@ -39,6 +40,7 @@ __all__ = [
     "cut",
     "explain",
     "function",
+    "input_gradients",
     "limit",
     "log_peak",
     "measure",
@@ -54,6 +56,7 @@ _HOMES = {
     "cut": "models.cuts",
     "explain": "inspection",
     "function": "transforms.function",
+    "input_gradients": "sensitivity.gradients",
     "limit": "models.limit",
     "log_peak": "models.callback",
     "measure": "transforms.measure",

@@ -1,0 +1,133 @@
+"""The compiled step behind `input_gradients`, on TensorFlow. See `sensitivity.protocol`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from lowtide.backends.tensorflow import devices, frozen, nodes, private, rates, sessions, shapes
+from lowtide.backends.tensorflow.capture import explaining_failure
+from lowtide.backends.tensorflow.lowering import Argument, Context, lower
+from lowtide.backends.tensorflow.optimize import argument_type, optimize
+from lowtide.planning.ordering import simulate_plain
+
+Run = Callable[[Sequence[np.ndarray], int], list[np.ndarray]]
+
+# The executor picks its own order, and its pool hands out more than is asked for.
+_MARGIN = 1.5
+
+traceable = private.with_autograph
+
+
+def room() -> tuple[int, bool]:
+    with private.eager_mode():  # a look at the device must not add to the user's graph
+        return devices.available(0), not devices.current().gpu
+
+
+def thaw(step: frozen.Frozen) -> Run:
+    return _running(frozen.thaw(step))
+
+
+class Program:
+    def __init__(
+        self,
+        forward: Callable[[Sequence[Any], Sequence[Any]], tuple[list[Any], int]],
+        state: Sequence[Any],
+        inputs: Sequence[tuple[tuple[int | None, ...], np.dtype[Any]]],
+        sessions_to_try: Sequence[Any],
+    ) -> None:
+        self._sessions = sessions_to_try
+        self.connected: list[bool] = []
+
+        def step(first: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
+            sources = [tensor for tensor in tensors if tensor.dtype.is_floating]
+            with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
+                tape.watch(sources)
+                outputs, passes = forward(state, tensors)
+                values = _side_by_side(outputs, tf.shape(tensors[0])[0])
+            found: list[list[Any]] = []
+            for offset in range(passes):
+                # One backward pass at a time, or their memory would add up.
+                before = [part for part in found[-1] if tf.is_tensor(part)] if found else []
+                with tf.control_dependencies(before):
+                    pick = tf.one_hot(first + offset, tf.shape(values)[1], dtype=values.dtype)
+                    upstream = tf.broadcast_to(pick, tf.shape(values))
+                found.append([*map(_dense, tape.gradient(values, sources, upstream))])
+            self.connected = [gradient is not None for gradient in found[0]]
+            return [
+                tf.stack([tf.zeros_like(source) if g is None else g for g in gradients], axis=1)
+                for source, *gradients in zip(sources, *found, strict=True)
+            ]
+
+        specs = [tf.TensorSpec(shape, tf.as_dtype(dtype)) for shape, dtype in inputs]
+        with sessions.home_of(state), explaining_failure():
+            function = tf.function(step, autograph=False)
+            self._concrete = function.get_concrete_function(tf.TensorSpec([], tf.int32), *specs)
+        self._is_in_graph = any(map(tf.is_symbolic_tensor, self._concrete.captured_inputs))
+
+    def peak(self) -> int:
+        concrete = self._concrete
+        traced = concrete.graph.as_graph_def(add_shapes=True)
+        results = [nodes.parse_port(tensor.name) for tensor in concrete.outputs]
+        with private.eager_mode():
+            device = devices.current()
+            keep = [name for name, _ in results]
+            graph_def, inferred = optimize(traced, concrete.inputs, keep, device, not device.gpu)
+        names = [tensor.op.name for tensor in concrete.inputs]
+        body = nodes.graph_body(graph_def, names, results, [node.name for node in traced.node])
+        library = nodes.library_of(graph_def) | nodes.library_of(traced)
+        # Measuring the device's rates would take memory, and only sizes matter here.
+        context = Context(device, rates.typical_rates(device), library)
+        arguments = [
+            Argument(
+                shapes.Spec(dtype, shapes.estimate("", shapes.dims_of(shape), (), {})), is_weight
+            )
+            for dtype, shape, is_weight in map(argument_type, concrete.inputs)
+        ]
+        graph = lower(body, arguments, inferred, context).graph
+        weights = sum(argument.spec.size for argument in arguments if argument.resource)
+        step = simulate_plain(graph).peak - graph.resident
+        return int(_MARGIN * step) + (weights if self._is_in_graph else 0)
+
+    def freeze(self) -> frozen.Frozen:
+        return frozen.freeze(self._concrete, self._sessions)
+
+    def digest(self) -> str | None:
+        return frozen.digest(self._concrete, self._sessions)
+
+    @cached_property
+    def run(self) -> Run:
+        return thaw(self.freeze()) if self._is_in_graph else _running(self._call)
+
+    def _call(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        with private.eager_mode(), private.stop_recording():
+            results = self._concrete(*map(tf.convert_to_tensor, arrays))
+            return [np.asarray(result) for result in results]  # .numpy() would copy
+
+
+def _running(call: Callable[[Sequence[np.ndarray]], list[np.ndarray]]) -> Run:
+    def run(arrays: Sequence[np.ndarray], first: int) -> list[np.ndarray]:
+        with _plain_errors():
+            return call([np.array(first, np.int32), *arrays])
+
+    return run
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError as error:
+        raise MemoryError(error.message) from error
+
+
+def _side_by_side(outputs: Sequence[tf.Tensor], rows: tf.Tensor) -> tf.Tensor:
+    widest = max((output.dtype for output in outputs), key=lambda dtype: dtype.size)
+    return tf.concat([tf.reshape(tf.cast(output, widest), [rows, -1]) for output in outputs], 1)
+
+
+def _dense(gradient: Any) -> Any:
+    return tf.convert_to_tensor(gradient) if isinstance(gradient, tf.IndexedSlices) else gradient

@@ -1,0 +1,138 @@
+"""How results are laid out in .npy, Parquet and CSV files.
+
+Each format is a stream that can be cut after any batch and continued. Parquet cannot, so its
+rows wait in raw form, and are converted at the end.
+"""
+
+import csv
+import io
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from lowtide.extras import require
+from lowtide.sensitivity.step import Result
+
+_ROW_GROUP_BYTES = 64 * 2**20
+_TILE = 256  # rows transposed at a time, within the cache
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+@dataclass(frozen=True)
+class Raw:
+    """The values as they lie in memory."""
+
+    result: Result
+    names: Sequence[Any] | None
+    """Of the input's columns."""
+
+    is_converted = False
+    """Whether the finished file is another than the stream."""
+
+    def row_bytes(self) -> int:
+        """The disk that a row needs, roughly."""
+        return self.result.row_bytes
+
+    def start(self) -> bytes:
+        return b""
+
+    def encode(self, block: np.ndarray) -> Any:
+        return np.ascontiguousarray(block).data
+
+    def finish(self, stream: BinaryIO, rows: int, converted: Path) -> None:
+        """Complete the stream, or with `is_converted` write the file `converted` from it."""
+
+    def column_names(self) -> list[str]:
+        """Rows are flattened. "y2/age" is output 2 by the column "age"."""
+        outputs, inputs = self.result.output_shape, self.result.input_shape
+        names = self.names or [_indexed("x", index) for index in np.ndindex(inputs)]
+        prefixes = [f"{_indexed('y', index)}/" for index in np.ndindex(outputs)]
+        return [f"{prefix}{name}" for prefix in (prefixes if outputs else [""]) for name in names]
+
+
+class Npy(Raw):
+    def start(self) -> bytes:
+        """Until the header is filled in, nothing takes the file for an array."""
+        return bytes(len(self._header(0)))
+
+    def finish(self, stream: BinaryIO, rows: int, converted: Path) -> None:
+        stream.seek(0)
+        stream.write(self._header(rows))
+
+    def _header(self, rows: int) -> bytes:
+        """NumPy pads it to the same length for any number of rows."""
+        shape, buffer = (rows, *self.result.shape), io.BytesIO()
+        fields = {"descr": self.result.dtype.str, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(buffer, fields)
+        return buffer.getvalue()
+
+
+class Parquet(Raw):
+    is_converted = True
+
+    def row_bytes(self) -> int:
+        return 2 * self.result.row_bytes
+
+    def finish(self, stream: BinaryIO, rows: int, converted: Path) -> None:
+        parquet, names = require("pyarrow.parquet", "files"), self.column_names()
+        group = max(1, _ROW_GROUP_BYTES // self.result.row_bytes)
+        schema = _table(np.empty((0, len(names)), self.result.dtype), names).schema
+        stream.seek(0)
+        # Gradients seldom repeat or compress, and statistics would swell the footer.
+        options = {"use_dictionary": False, "compression": "none", "write_statistics": False}
+        with parquet.ParquetWriter(converted, schema, **options) as writer:
+            for start in range(0, rows, group):
+                data = stream.read(min(group, rows - start) * self.result.row_bytes)
+                block = np.frombuffer(data, self.result.dtype).reshape(-1, len(names))
+                writer.write_table(_table(block, names))
+
+
+class Csv(Raw):
+    def row_bytes(self) -> int:
+        return math.prod(self.result.shape) * (np.finfo(self.result.dtype).precision + 7)
+
+    def start(self) -> bytes:
+        """A spreadsheet would run a name that starts like a formula, unless ' comes first."""
+        if self.names is None:
+            return b""
+        text = io.StringIO()
+        csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow(
+            f"'{name}" if name.lstrip(" ").startswith(_FORMULA_STARTS) else name
+            for name in self.column_names()
+        )
+        header = text.getvalue()
+        return header.encode("ascii" if header.isascii() else "utf-8-sig")  # as Excel needs it
+
+    def encode(self, block: np.ndarray) -> Any:
+        arrow_csv, text = require("pyarrow.csv", "files"), io.BytesIO()
+        table = _table(block, [""] * math.prod(self.result.shape))
+        arrow_csv.write_csv(table, text, arrow_csv.WriteOptions(include_header=False))
+        return text.getbuffer()
+
+
+_FORMATS: dict[str, type[Raw]] = {".npy": Npy, ".parquet": Parquet, ".pq": Parquet, ".csv": Csv}
+
+
+def format_of(path: Path) -> type[Raw]:
+    kind = _FORMATS.get(path.suffix.lower())
+    if kind is None:
+        raise ValueError(f"Cannot tell how to write {path}. End it in {', '.join(_FORMATS)}.")
+    if kind is not Npy:
+        require("pyarrow", "files")
+    return kind
+
+
+def _indexed(letter: str, index: tuple[int, ...]) -> str:
+    return letter + "_".join(map(str, index))
+
+
+def _table(block: np.ndarray, names: list[str]) -> Any:
+    rows = block.reshape(len(block), len(names))
+    columns = np.empty(rows.shape[::-1], rows.dtype)
+    for start in range(0, len(rows), _TILE):
+        columns[:, start : start + _TILE] = rows[start : start + _TILE].T
+    return require("pyarrow", "files").table(list(columns), names=names)

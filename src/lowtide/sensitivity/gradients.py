@@ -1,0 +1,154 @@
+"""`lowtide.input_gradients`."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lowtide import structure
+from lowtide.budget import BudgetLike, parse_budget
+from lowtide.errors import LowtideWarning, UnsupportedError
+from lowtide.models import inference
+from lowtide.sensitivity import lazy, sizing
+from lowtide.sensitivity.columns import Names, Reading, flag
+from lowtide.sensitivity.formats import format_of
+from lowtide.sensitivity.jobs import Job
+from lowtide.sensitivity.outputs import Choice, check_choice
+from lowtide.sensitivity.sinks import check_targets
+from lowtide.sensitivity.sources import is_instance, open_source
+from lowtide.sensitivity.step import Step
+from lowtide.transforms.options import check_count
+
+PathLike = str | os.PathLike[str]
+
+NO_GRADIENT = (
+    "the output has no gradient with respect to any input. Integer inputs have none, and nor do "
+    "those that only index an embedding or pass through argmax or stop_gradient."
+)
+
+
+def input_gradients(
+    model: Any,
+    data: Any,
+    *,
+    out: PathLike | Sequence[Any] | Mapping[str, Any] | None = None,
+    output: Choice = None,
+    budget: BudgetLike = "auto",
+    batch_size: int | None = None,
+    progress: bool | None = None,
+    session: Any = None,
+    columns: Names = None,
+    drop: Names = None,
+    dataset: str | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    header: bool | None = None,
+    skip_rows: int | None = None,
+    encoding: str | None = None,
+) -> Any:
+    """The gradient of the model's output with respect to each row of `data`, in inference mode.
+
+    `data` is an array, a pandas frame, a Dask array, a tf.data.Dataset, the path of a .npy,
+    Parquet, CSV or HDF5 file, or a list or dict with one of those for each input. The result is
+    shaped like it, with None for integer inputs. If a row has several output values, the result
+    is its Jacobian, shaped (rows, outputs..., inputs...), unless `output` picks one: an index, a
+    name, a tuple of those, or a function of the outputs.
+
+    With `out`, the path of a .npy, Parquet or CSV file, results stream there in constant memory
+    and the path is returned. If the run is interrupted, the same call goes on where it stopped.
+
+    `budget` bounds the memory that the work adds, apart from a result that is returned. With
+    eager execution off, `session` names the one that holds the weights. `columns` and `drop` choose
+    columns by name or position, `dataset` is for HDF5 files, and the rest are for CSV files whose
+    first lines do not settle them.
+    """
+    reading = Reading(columns, drop, dataset, delimiter, decimal, header, skip_rows, encoding)
+    targets = None if out is None else checked_paths(out)
+    leaves = structure.flatten(data)[0]
+    is_lazy = any(is_instance(leaf, "dask.array", "Array") for leaf in leaves)
+    if is_lazy and out is not None:
+        raise UnsupportedError(
+            "A Dask array gives a lazy Dask array, whose workers may not share this disk. Leave "
+            "out= out, and store the result with Dask, as in result.to_zarr(path)."
+        )
+    job = prepare(model, data, reading, output, budget, batch_size, progress, session)
+    step = job.step
+    if not any(step.connected):
+        if out is not None:
+            raise ValueError(f"There is nothing to write: {NO_GRADIENT}")
+        _warn(NO_GRADIENT)
+        if not step.layout.results:
+            return step.nested([])
+    if is_lazy:
+        return step.nested(lazy.gradients(step, leaves, reading, job.rows))
+    if targets is None:
+        results, tally = job.to_memory()
+    else:
+        tally = job.to_files(files_for(step, targets))
+    for complaint in tally.complaints():
+        _warn(complaint)
+    return step.nested(results) if targets is None else targets
+
+
+def prepare(
+    model: Any,
+    data: Any,
+    reading: Reading,
+    output: Choice = None,
+    budget: BudgetLike = "auto",
+    batch_size: int | None = None,
+    progress: bool | None = None,
+    session: Any = None,
+) -> Job:
+    """Check the arguments, open the data, trace the step and choose the batch size."""
+    inference.check_usable(model)
+    check_choice(output)
+    parsed = parse_budget(budget)
+    asked = None if batch_size is None else check_count("batch_size", batch_size)
+    if session is not None and not (hasattr(session, "run") and hasattr(session, "graph")):
+        raise TypeError(f"session must be a tf.compat.v1.Session, not {type(session).__name__}.")
+    sessions = [session] if session else [None, inference.kept_session(model)]
+    step = Step(model, open_source(data, reading, model, sessions), output, sessions)
+    return Job(step, sizing.batch_rows(step, parsed, asked), progress)
+
+
+def checked_paths(out: Any) -> Any:
+    """`out` with a Path for each name."""
+
+    def checked(name: Any) -> Path | None:
+        if name is None:
+            return None
+        if not isinstance(name, str | os.PathLike):
+            raise TypeError(f"out must be the path of a file, not {type(name).__name__}.")
+        path = Path(name).expanduser()
+        format_of(path)
+        return path
+
+    return structure.map_leaves(checked, out)
+
+
+def files_for(step: Step, targets: Any) -> list[Path]:
+    """The file for each result. Several results need `targets` nested as they are."""
+    given = _by_path(targets)
+    places = _by_path(step.nested(range(len(step.layout.results))))
+    if len(given) == len(places) == 1:
+        given = dict(zip(places, given.values(), strict=True))
+    if given.keys() != places.keys():
+        raise ValueError(
+            "The results to write are "
+            f"{', '.join(f'result{path}' for path in places)}. Give out= a list or dict with a "
+            f"file for each, nested in that way, or pick one output with {flag('output')}."
+        )
+    paths = [given[path] for path in sorted(places, key=places.__getitem__)]
+    check_targets(paths, step.source.files)
+    return paths
+
+
+def _by_path(nested: Any) -> dict[str, Any]:
+    pairs = zip(structure.paths(nested), structure.flatten(nested)[0], strict=True)
+    return {path: leaf for path, leaf in pairs if leaf is not None}
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"lowtide: {message}", LowtideWarning, stacklevel=3)

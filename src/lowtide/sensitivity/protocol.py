@@ -1,0 +1,65 @@
+"""What input gradients need from a framework: `input_gradients.py` in each backend's folder."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, cast
+
+import numpy as np
+
+from lowtide import backends
+from lowtide.backends.protocol import Tensor
+
+Shape = tuple[int, ...]
+
+Forward = Callable[[Sequence[Any], Sequence[Tensor]], tuple[list[Tensor], int]]
+"""From the model's state and inputs to its outputs, and how many backward passes to make."""
+
+Run = Callable[[Sequence[np.ndarray], int], list[np.ndarray]]
+"""Takes a batch, and the number of the first value to differentiate among a row's outputs.
+
+Gives an array shaped (rows, passes, inputs...) for each floating-point input. Raises MemoryError
+if the device runs out.
+"""
+
+
+class Program(Protocol):
+    """One forward pass and its backward passes, traced for a batch of one size."""
+
+    connected: list[bool]
+    """For each floating-point input, whether the outputs have a gradient with respect to it."""
+
+    @property
+    def run(self) -> Run: ...
+
+    def peak(self) -> int:
+        """An estimate of the bytes that a run adds."""
+
+    def digest(self) -> str | None:
+        """Equal for equal operations and weights. None if some of them cannot be seen."""
+
+    def freeze(self) -> Any:
+        """The program and its weights as plain data, for `thaw` in another process."""
+
+
+class Framework(Protocol):
+    Program: Callable[
+        [Forward, Sequence[Any], Sequence[tuple[tuple[int | None, ...], Any]], Sequence[Any]],
+        Program,
+    ]
+    """Takes `forward`, the state, each input's shape and dtype, and the sessions to look in.
+
+    A first axis of None stands for any number of rows.
+    """
+
+    def traceable(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn` as the framework would prepare it for tracing."""
+
+    def room(self) -> tuple[int, bool]:
+        """The budget "auto" in bytes, and whether that memory is the host's."""
+
+    def thaw(self, frozen: Any) -> Run: ...
+
+
+def load(name: str) -> Framework:
+    backends.load(name)
+    return cast(Framework, importlib.import_module(f"{backends.__name__}.{name}.input_gradients"))

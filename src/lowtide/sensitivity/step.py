@@ -1,0 +1,161 @@
+"""The gradient step for one model and one kind of data, whatever the framework."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from lowtide import structure
+from lowtide.models import inference
+from lowtide.notices import say
+from lowtide.sensitivity import inputs, outputs, protocol
+from lowtide.sensitivity.protocol import Program, Run, Shape
+from lowtide.sensitivity.rows import Source
+
+# Backward passes for each forward pass. More would save little, and cost memory and tracing.
+_MOST_PASSES = 10
+
+
+@dataclass(frozen=True)
+class Result:
+    """The gradient of one output with respect to one input."""
+
+    output: int
+    input: int
+    output_shape: Shape
+    """Empty if the output has one value a row."""
+    input_shape: Shape
+    dtype: np.dtype[Any]
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.output_shape, *self.input_shape)
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a program's arrays turn into results."""
+
+    dtypes: list[np.dtype[Any]]
+    """Of the inputs, as they are fed."""
+    sizes: list[int]
+    """The values that each output has in a row."""
+    results: list[Result]
+
+
+class Step:
+    def __init__(self, model: Any, source: Source, choice: outputs.Choice, sessions: Any) -> None:
+        self.model, self.source = model, source
+        self.framework = protocol.load(inference.framework(model))
+        self._choice, self._sessions = choice, sessions
+        self._feed = inputs.match(model, source)
+        self._programs: dict[int | None, Program] = {}
+        self._shapes: list[Shape] = []
+        self._outline: structure.Outline = None
+
+    @property
+    def input_bytes(self) -> int:
+        """Of one row."""
+        pairs = zip(self.source.parts, self._feed.dtypes, strict=True)
+        return sum(math.prod(p.shape) * max(p.dtype.itemsize, d.itemsize) for p, d in pairs)
+
+    def program(self, rows: int | None) -> Program:
+        """The first call must be for a fixed number of rows, which shows the outputs' shapes."""
+        predict = self.framework.traceable(inference.predictor(self.model))
+
+        def forward(state: Sequence[Any], tensors: Sequence[Any]) -> tuple[list[Any], int]:
+            found = predict(state, self._feed.arrange(tensors))
+            picked = outputs.pick(found, self._choice, inference.output_names(self.model))
+            leaves, self._outline = structure.flatten(picked)
+            if rows:
+                self._shapes = outputs.row_shapes(picked, rows)
+            values = sum(map(math.prod, self._shapes))
+            return leaves, math.ceil(values / math.ceil(values / _MOST_PASSES))
+
+        if rows not in self._programs:
+            pairs = zip(self.source.parts, self._feed.dtypes, strict=True)
+            specs = [((rows, *part.shape), dtype) for part, dtype in pairs]
+            state = inference.state(self.model)
+            self._programs[rows] = self.framework.Program(forward, state, specs, self._sessions)
+        return self._programs[rows]
+
+    @property
+    def connected(self) -> list[bool]:
+        return next(iter(self._programs.values())).connected
+
+    @property
+    def layout(self) -> Layout:
+        """Whole numbers get a gradient only where the model takes them for real ones."""
+        parts, dtypes = self.source.parts, self._feed.dtypes
+        floats = [place for place, dtype in enumerate(dtypes) if dtype.kind == "f"]
+        results = [
+            Result(output, place, shape * (math.prod(shape) > 1), parts[place].shape, dtypes[place])
+            for output, shape in enumerate(self._shapes)
+            for place, is_connected in zip(floats, self.connected, strict=True)
+            if is_connected or parts[place].dtype.kind == "f"
+        ]
+        return Layout(dtypes, [math.prod(shape) for shape in self._shapes], results)
+
+    def nested(self, values: Sequence[Any]) -> Any:
+        """One value for each result, nested as the data is. Several outputs nest those in turn."""
+        found = {(r.output, r.input): v for r, v in zip(self.layout.results, values, strict=True)}
+        places = range(len(self.source.parts))
+        by_output = [
+            structure.unflatten(self.source.outline, (found.get((output, p)) for p in places))
+            for output in range(len(self._shapes))
+        ]
+        return structure.unflatten(self._outline, by_output) if by_output[1:] else by_output[0]
+
+
+class Runner:
+    """Takes any number of rows through programs of a fixed size, halved if memory runs out."""
+
+    def __init__(self, layout: Layout, run_for: Callable[[int], Run], rows: int) -> None:
+        self.rows, self._layout, self._run_for = rows, layout, run_for
+
+    def __call__(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        pieces: list[list[np.ndarray]] = []
+        done = 0
+        while done < len(arrays[0]):
+            try:
+                pieces.append(self._piece([array[done : done + self.rows] for array in arrays]))
+                done += self.rows
+            except MemoryError as error:
+                if self.rows == 1:
+                    raise MemoryError(
+                        "Memory ran out with one row at a time. Free some of the device's, or "
+                        "pick fewer values with output=."
+                    ) from error
+                self.rows //= 2
+                say(f"memory ran out; going on with {self.rows:,} rows at a time")
+        return [_joined(blocks, axis=0) for blocks in zip(*pieces, strict=True)]
+
+    def _piece(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        count, layout, run = len(arrays[0]), self._layout, self._run_for(self.rows)
+        if count < self.rows:  # filling up with a real row spares a second program
+            arrays = [array.take(range(self.rows), axis=0, mode="clip") for array in arrays]
+        starts = [0, *accumulate(layout.sizes)]
+        groups = [run(arrays, 0)]
+        passes = groups[0][0].shape[1]
+        groups += [run(arrays, first) for first in range(passes, starts[-1], passes)]
+        floats = [place for place, dtype in enumerate(layout.dtypes) if dtype.kind == "f"]
+        jacobians = {
+            place: _joined(blocks, axis=1) for place, *blocks in zip(floats, *groups, strict=True)
+        }
+        return [
+            jacobians[result.input][:count, starts[result.output] : starts[result.output + 1]]
+            .reshape(count, *result.shape)
+            .astype(result.dtype, copy=False)
+            for result in layout.results
+        ]
+
+
+def _joined(blocks: Sequence[np.ndarray], axis: int) -> np.ndarray:
+    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis)

@@ -1,0 +1,65 @@
+"""Small models for input gradients, and what one plain tape gives for them."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+
+def mlp(library, inputs=4, outputs=1, activation=None, seed=0):
+    """With layers that act otherwise in training, and weights that do not depend on `library`."""
+    layers = library.layers
+    model = library.Sequential(
+        [
+            library.Input((inputs,)),
+            layers.Dense(8, activation="tanh"),
+            layers.BatchNormalization(),
+            layers.Dropout(0.5),
+            layers.Dense(outputs, activation=activation),
+        ]
+    )
+    model.set_weights(weights_for(model, seed))
+    return model
+
+
+def weights_for(model, seed=0):
+    random = np.random.default_rng(seed)
+    return [
+        random.uniform(0.5 if "variance" in w.name else -1, 1, tuple(w.shape)).astype("float32")
+        for w in model.weights
+    ]
+
+
+def by_hand(weights, x):
+    """The gradient of a one-output `mlp`, with no framework."""
+    kernel, bias, gamma, _, _, variance, last, _ = weights
+    slope = 1 - np.tanh(x @ kernel + bias) ** 2
+    return (slope * gamma / np.sqrt(variance + 1e-3) * last[:, 0]) @ kernel.T
+
+
+def rows(*shape, seed=1):
+    return np.random.default_rng(seed).normal(size=shape).astype("float32")
+
+
+def taped(model, x, pick=lambda y: y):
+    import tensorflow as tf
+
+    x = tf.nest.map_structure(tf.constant, x)
+    with tf.GradientTape() as tape:
+        tape.watch([t for t in tf.nest.flatten(x) if t.dtype.is_floating])
+        y = pick(model(x, training=False))
+    return tf.nest.map_structure(lambda g: g if g is None else g.numpy(), tape.gradient(y, x))
+
+
+def assert_close(found, expected):
+    assert np.shape(found) == np.shape(expected)
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+
+
+def in_fresh_process(name, *arguments, **environment):
+    """Run a function of gradient_processes.py."""
+    script = Path(__file__).with_name("gradient_processes.py")
+    command = [sys.executable, script, name, *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)

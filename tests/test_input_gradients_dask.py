@@ -1,0 +1,98 @@
+"""Input gradients of Dask arrays, and the guide, which uses them."""
+
+import os
+import re
+import runpy
+import signal
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from gradient_helpers import assert_close, by_hand, mlp, rows, taped
+
+import lowtide
+
+ROOT = Path(__file__).parents[1]
+X = rows(400, 4)
+
+
+@pytest.fixture(autouse=True)
+def _dasks_own_distributed(monkeypatch):
+    """The folder of tests has a script called distributed.py, which would hide Dask's package."""
+    monkeypatch.setattr(sys, "path", [p for p in sys.path if Path(p) != Path(__file__).parent])
+
+
+def test_the_guide_and_the_example_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/input-gradients.md").read_text()
+    script = tmp_path / "guide.py"
+    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    names = runpy.run_path(str(script))
+    assert_close(np.load("grads.npy"), taped(names["model"], names["x"]))
+    assert_close(names["mean"], np.abs(names["grads"]).mean(axis=0))
+    example = runpy.run_path(str(ROOT / "examples/input_gradients.py"))
+    assert set(example["main"](rows=2000)[:2]) == {3, 7}
+
+
+def test_the_result_is_lazy_and_keeps_the_weights_of_the_call():
+    import dask.array as da
+
+    model, reads = mlp(keras, outputs=2), []
+    expected = lowtide.input_gradients(model, X)
+    wide = da.from_array(np.hstack([X, X[:, :1]]), chunks=((150, 0, 250), 2))
+    data = wide.map_blocks(lambda block: reads.append(1) or block, meta=X[:0])
+    lazy = lowtide.input_gradients(model, data, drop=[4], batch_size=64)
+    assert (lazy.chunks, reads) == (((150, 250), (2,), (4,)), [])
+    model.set_weights([0 * weight for weight in model.get_weights()])
+    assert_close(lazy.compute(), expected)
+    with pytest.raises(lowtide.UnsupportedError, match="to_zarr"):
+        lowtide.input_gradients(model, data, out="out.npy")
+
+
+def test_a_cluster_that_loses_a_worker(tmp_path):
+    import dask
+    import dask.array as da
+    from dask.distributed import Client, LocalCluster, as_completed, futures_of
+
+    def log_loads():
+        from lowtide.sensitivity import lazy
+
+        def logged(*arguments):
+            with (tmp_path / "loads").open("a") as file:
+                print(os.getpid(), file=file)
+            return runner(*arguments)
+
+        runner, lazy.Runner = lazy.Runner, logged
+        return os.getpid()
+
+    def late_half(block, block_id=None):
+        """Holds the second half of the run back until a worker has been stopped."""
+        import time
+
+        while block_id[0] >= 10 and not (tmp_path / "stopped").exists():
+            time.sleep(0.2)
+        return block
+
+    model = mlp(keras)
+    data = da.from_array(X, chunks=(20, 4)).map_blocks(late_half, meta=X[:0])
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 12}
+    with (
+        # A worker that is fetching from the stopped one would wait 30 s.
+        dask.config.set({"distributed.comm.timeouts.connect": "5s"}),
+        LocalCluster(n_workers=2, local_directory=str(tmp_path), **options) as cluster,
+        Client(cluster) as client,
+    ):
+        processes = client.run(log_loads)
+        result = client.persist(lowtide.input_gradients(model, data))
+        try:
+            finished = next(as_completed(futures_of(result), timeout=120))
+            holder = client.who_has([finished])[finished.key][0]
+            os.kill(processes[holder], signal.SIGKILL)  # its results go with it
+        finally:
+            (tmp_path / "stopped").touch()
+        found = client.compute(result).result(timeout=120)
+        assert holder not in client.nthreads()
+    assert_close(found, by_hand(model.get_weights(), X))
+    assert sorted(map(int, (tmp_path / "loads").read_text().split())) == sorted(processes.values())
