@@ -1,6 +1,7 @@
 """Keras has one backend in a process, so the suite runs once for each: `pytest --backend jax`."""
 
 import ctypes
+import gc
 import importlib
 import os
 import sys
@@ -12,6 +13,7 @@ _M_MMAP_THRESHOLD = -3
 
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=["tensorflow", "jax"], default="tensorflow")
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked slow")
 
 
 def pytest_configure(config):
@@ -33,6 +35,13 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.name.startswith("test_") and folder != "both":
         return (folder == "jax_only") != (config.getoption("backend") == "jax") or None
     return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    gc.freeze()  # each collection would otherwise walk all that the frameworks have imported
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -9,7 +9,7 @@ os.environ.update(KERAS_BACKEND="tensorflow", TF_ENABLE_ONEDNN_OPTS="1")
 import keras
 import tensorflow as tf
 import tf_keras
-from tf_helpers import ROWS, added_by, assert_same, batch, compiled, stack, state
+from helpers import ROWS, added_by, assert_same, batch, compiled, stack, state
 
 import lowtide
 

@@ -16,7 +16,8 @@ from dataclasses import dataclass
 
 import framework as fw
 import numpy as np
-from tf_helpers import precision, sgd
+import pytest
+from helpers import precision, sgd
 
 # Activations are ROWS x STEPS x WIDTH: large enough to be planned, even in half precision.
 ROWS, STEPS, FEATURES, WIDTH, VOCABULARY = 256, 8, 4, 16, 20
@@ -89,6 +90,20 @@ def case(**options):
         return build
 
     return register
+
+
+def crossed(modes, quick, cases=CASES):
+    """Each case in each mode, as pytest parameters. Only one pair in `quick` is not marked slow."""
+    return [
+        pytest.param(
+            case,
+            *mode,
+            id="-".join(map(str, (case.name, *mode))),
+            marks=[pytest.mark.slow] if (row + column) % quick else [],
+        )
+        for row, case in enumerate(cases)
+        for column, mode in enumerate(modes)
+    ]
 
 
 def _subclass(base, methods, parts):
@@ -417,7 +432,9 @@ def block_in_while_loop(keras, wrap):
             h = fw.sin(h)
         return fw.repeat(2, lambda t: wrap(self.block)(t), h)
 
-    return _network(keras, middle, block=_dense(keras))
+    block = _dense(keras)
+    block.build((None, STEPS, WIDTH))  # JAX cannot make weights inside a loop
+    return _network(keras, middle, block=block)
 
 
 @case()

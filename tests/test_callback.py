@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tf_helpers import ROWS, batch, compiled
+from helpers import ROWS, batch, compiled
 
 import lowtide
 

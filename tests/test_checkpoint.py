@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
-from tf_helpers import FEATURES, ROWS, WIDTH, assert_same, batch, hidden, run_python, sgd, state
+from helpers import FEATURES, ROWS, WIDTH, assert_same, batch, hidden, run_python, sgd, state
+from tensorflow.python.autograph.impl import api as autograph
 
 import lowtide
 
@@ -472,3 +473,17 @@ def test_a_block_given_to_a_tf_function_stays_a_block():
     block, seen = lowtide.checkpoint(tf.sin), []
     tf.function(seen.append, autograph=False)(block)
     assert seen == [block]
+
+
+def test_autograph_leaves_lowtide_alone(monkeypatch):
+    modules, convert = set(), autograph._convert_actual
+    monkeypatch.setattr(
+        autograph, "_convert_actual", lambda fn, how: modules.add(fn.__module__) or convert(fn, how)
+    )
+
+    @tf.function
+    def step(x):
+        return lowtide.cut(lowtide.microbatch(lowtide.checkpoint()(tf.sin), 2)(x))
+
+    step(tf.ones((4, 2)))
+    assert modules == {__name__}

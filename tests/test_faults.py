@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from fault_cases import CASES
-from tf_helpers import (
+from fault_cases import crossed
+from helpers import (
     ROWS,
     WIDTH,
     assert_recomputed,
@@ -25,7 +25,6 @@ import lowtide
 # Two cases leave weights without a gradient on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
 
-each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 
 def next_draws(keras, model, x):
@@ -81,21 +80,21 @@ def train_with_own_step(case, transform):
         return {"steps": steps, **state(model, optimizer), "draws": draws}
 
 
-# Both methods run the same train function, so one package for each covers both packages too.
-@each_case
 @pytest.mark.parametrize(
-    ("library", "method"), [("keras", fit), ("tf_keras", train_on_batch)], indirect=["library"]
+    ("case", "library"), crossed([["keras"], ["tf_keras"]], quick=2), indirect=["library"]
 )
 # tf_keras merges repeated rows of a sparse gradient, and their number depends on the data.
 @pytest.mark.filterwarnings(r"ignore:.*run time. the size of \S+ \(UnsortedSegmentSum\)\.$")
-def test_limit(case, library, method, capsys):
+def test_limit(case, library, capsys):
+    # Both methods run the same train function, so one package for each covers both packages too.
+    method = fit if library is keras else train_on_batch
     expected = train_with_keras(case, library, method, lambda model: model)
     actual = train_with_keras(case, library, method, lambda model: lowtide.limit(model, "min"))
     assert_same(actual, expected, case.tolerance)
     assert_recomputed(capsys)
 
 
-@each_case
+@pytest.mark.parametrize("case", crossed([[]], quick=6))
 def test_function(case, capsys, tmp_path):
     expected = train_with_own_step(case, tf.function)
     actual = train_with_own_step(case, lowtide.function("min"))

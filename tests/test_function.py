@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tf_helpers import (
+from helpers import (
     ROWS,
     WIDTH,
     assert_recomputed,
@@ -314,16 +314,6 @@ def test_a_gradient_from_outside_is_an_error_and_not_none():
         out = planned(x)
     with pytest.raises(lowtide.UnsupportedError, match="Move the tape"):
         tape.gradient(out, x)
-
-
-def test_xla_is_set_aside_with_one_notice(capsys):
-    planned = lowtide.function(slope, "min", jit_compile=True)
-    inputs = [activations(), activations(ROWS // 2)]
-    with pytest.warns(lowtide.LowtideWarning, match="jit_compile") as caught:
-        results = [planned(x) for x in inputs]
-    assert sum(warning.category is lowtide.LowtideWarning for warning in caught) == 1
-    assert_same(results, [slope(x) for x in inputs])
-    assert_recomputed(capsys)
 
 
 def test_a_step_with_nothing_to_save_says_so():

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tf_helpers import (
+from helpers import (
     ROWS,
     assert_same,
     batch,

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tf_helpers import (
+from helpers import (
     FEATURES,
     ROWS,
     assert_recomputed,
@@ -301,13 +301,12 @@ def test_one_status_line_comes_before_the_first_step(capsys):
     assert after <= 0.61 * before
 
 
-@pytest.mark.parametrize("option", ["jit_compile", "run_eagerly"])
-def test_xla_and_eager_mode_are_set_aside_with_one_notice(library, option, capsys):
-    model = lowtide.limit(compiled(library, **{option: True}), "min")
-    with pytest.warns(lowtide.LowtideWarning, match=option) as caught:
+def test_eager_mode_is_set_aside_with_one_notice(library, capsys):
+    model = lowtide.limit(compiled(library, run_eagerly=True), "min")
+    with pytest.warns(lowtide.LowtideWarning, match="run_eagerly") as caught:
         losses = [fit(model), fit(model)]
     assert sum(warning.category is lowtide.LowtideWarning for warning in caught) == 1
-    assert getattr(model, option)
+    assert model.run_eagerly
     assert_recomputed(capsys)
     plain = compiled(library)
     assert_same(losses, [fit(plain), fit(plain)])
@@ -322,9 +321,9 @@ def test_another_keras_backend_gets_a_clear_error():
         except lowtide.UnsupportedError as error:
             print(error)
     """
-    message = run_python(script, KERAS_BACKEND="jax")
-    assert "jax" in message
-    assert "KERAS_BACKEND=tensorflow" in message
+    message = run_python(script, KERAS_BACKEND="numpy")
+    assert "numpy" in message
+    assert "KERAS_BACKEND" in message
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import zoo
-from tf_helpers import run_python
+from helpers import run_python
 
 import lowtide
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from test_scan import each_mode, run
-from tf_helpers import (
+from helpers import (
     ROWS,
     WIDTH,
     added_by,

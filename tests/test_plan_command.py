@@ -5,7 +5,7 @@ import re
 
 import keras
 import pytest
-from tf_helpers import FEATURES, ROWS, batch, compiled, run_python, stack
+from helpers import FEATURES, ROWS, batch, compiled, run_python, stack
 
 import lowtide
 from lowtide.cli import batches, main

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from matplotlib.image import imread
-from tf_helpers import FEATURES, ROWS, WIDTH, batch, compiled, sgd, stack
+from helpers import FEATURES, ROWS, WIDTH, batch, compiled, sgd, stack
 
 import lowtide
 

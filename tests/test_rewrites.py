@@ -2,7 +2,7 @@ import keras
 import pytest
 import tensorflow as tf
 from random_graphs import UNIT, Builder
-from tf_helpers import ROWS, WIDTH, assert_same, batch, stack
+from helpers import ROWS, WIDTH, assert_same, batch, stack
 
 import lowtide
 from lowtide import backends

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from fault_cases import CASES, unwrapped
 from test_tape_faults import draws_statefully, train
-from tf_helpers import added_by, assert_same, run_python, sgd, state
+from helpers import added_by, assert_same, run_python, sgd, state
 
 import lowtide
 from lowtide import structure

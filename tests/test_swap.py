@@ -15,7 +15,7 @@ import keras
 import psutil
 import pytest
 import tensorflow as tf
-from tf_helpers import ROWS, WIDTH, added_by, assert_same, batch, compiled, run_python, stack, state
+from helpers import ROWS, WIDTH, added_by, assert_same, batch, compiled, run_python, stack, state
 
 import lowtide
 from lowtide.storage import transfers
@@ -108,7 +108,7 @@ def test_host_copies_are_placed_and_ordered_on_two_devices():
         tf.config.set_logical_device_configuration(cpu, two)
         import keras, lowtide
         from tensorflow.python.eager import context
-        from tf_helpers import assert_same, batch, compiled, state
+        from helpers import assert_same, batch, compiled, state
         warnings.simplefilter("ignore")
         with tf.device("CPU:1"):
             plain, model = compiled(keras, depth=8), compiled(keras, depth=8)

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tf_helpers import (
+from helpers import (
     FEATURES,
     ROWS,
     WIDTH,

@@ -8,7 +8,7 @@ import keras_tuner
 import numpy as np
 import pytest
 import tensorflow as tf
-from tf_helpers import assert_same, batch
+from helpers import assert_same, batch
 
 import lowtide
 from lowtide.tuner import PEAK, TOO_LARGE, Budgeted

@@ -12,7 +12,7 @@ from lowtide.backends.protocol import Backend, Call
 from lowtide.budget import BudgetLike, parse_budget
 from lowtide.models.anatomy import anatomy_of
 from lowtide.models.limit import example_step
-from lowtide.models.training import is_model, is_on_jax
+from lowtide.models.training import is_model
 from lowtide.notices import Warner
 from lowtide.reports.details import with_curve, with_usage
 from lowtide.reports.owners import Anatomy
@@ -103,7 +103,7 @@ def _as_function(
 ) -> Iterator[tuple[PlannedFunction, tuple[Any, ...], dict[str, Any]]]:
     if is_model(target):
         with example_step(target, *args, **kwargs) as (step, given):
-            yield step, given if is_on_jax(target) else (given,), {}
+            yield step, given, {}
     elif inspect.ismethod(target) and isinstance(target.__func__, PlannedFunction):
         yield target.__func__, (target.__self__, *args), kwargs
     elif callable(target):

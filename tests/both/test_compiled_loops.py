@@ -6,7 +6,7 @@ import framework as fw
 import keras
 import numpy as np
 import pytest
-from tf_helpers import added_by, assert_same, sgd, state
+from helpers import added_by, assert_same, sgd, state
 
 import lowtide
 

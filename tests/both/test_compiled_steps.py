@@ -6,7 +6,7 @@ import framework as fw
 import keras
 import numpy as np
 import pytest
-from tf_helpers import ROWS, added_by, assert_recomputed, assert_same, batch, compiled, state
+from helpers import ROWS, added_by, assert_recomputed, assert_same, batch, compiled, state
 
 import lowtide
 

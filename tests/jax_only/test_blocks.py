@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 import pytest
-from tf_helpers import assert_same, batch, stack
+from helpers import assert_same, batch, stack
 
 import lowtide
 

@@ -6,9 +6,11 @@ import keras
 import numpy as np
 import optax
 import pytest
-from tf_helpers import ROWS, assert_recomputed, assert_same, batch, compiled, state
+from helpers import ROWS, assert_recomputed, assert_same, batch, compiled, state
 
 import lowtide
+from lowtide import backends
+from lowtide.backends.protocol import Usage
 
 OPTIMIZER = optax.sgd(0.1, momentum=0.9)
 
@@ -83,3 +85,14 @@ def test_two_replicas_with_a_budget_equal_two_without(swap, capsys):
             assert_same(train(limited), train(model()))
     assert len(limited.weights[0].value.devices()) == 2
     assert measured.swapped > 0 if swap else assert_recomputed(capsys) is None
+
+
+def test_a_peak_that_an_accelerator_cannot_reset_is_given_as_a_bound(monkeypatch):
+    readings = [Usage(current=10, peak=50)]
+    monkeypatch.setattr(backends.load("jax"), "usage", lambda: readings[-1])
+    with lowtide.measure() as lower:
+        readings.append(Usage(current=10, peak=50))
+    with lowtide.measure() as higher:
+        readings.append(Usage(current=10, peak=70))
+    assert (lower.source, lower.peak) == ("upper bound", 50)
+    assert (higher.source, higher.added) == ("allocator", 60)

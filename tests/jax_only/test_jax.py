@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from tf_helpers import added_by
+from helpers import added_by
 
 import lowtide
 from lowtide import backends

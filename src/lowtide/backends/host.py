@@ -1,5 +1,6 @@
 """The operating system's view of memory, for steps that run on a CPU."""
 
+import ctypes
 import re
 from pathlib import Path
 
@@ -53,8 +54,10 @@ def usage() -> Usage:
 def reset_peak() -> None:
     """Restart the high-water mark from what is resident now."""
     try:
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # or arrays would fill glibc's free pages unseen
         Path("/proc/self/clear_refs").write_text("5")
-    except OSError as error:
+    except (OSError, TypeError) as error:  # Windows has no CDLL(None)
         raise UnsupportedError(
             "Memory cannot be measured here: the framework's allocator keeps no figures, and "
             f"the process's high-water mark cannot be reset ({error}). With TensorFlow, set "

@@ -135,7 +135,7 @@ class Backend(Protocol):
         """The allocator's figures, or None if it keeps none."""
 
     def reset_peak(self) -> None:
-        """Restart the allocator's peak from what is in use now."""
+        """Restart the allocator's peak from what is in use now, if the framework can."""
 
     def live_bytes(self) -> int:
         """Bytes in live tensors where `usage` is None; 0 if that is unknown too."""
@@ -217,8 +217,11 @@ class Tapes(Protocol):
     def is_running_again(self) -> bool:
         """Whether this is inside a block whose two runs must match."""
 
-    def scope(self) -> int:
-        """Equal for calls that share memory: all eager ones, or those in one graph."""
+    def scope(self) -> Hashable:
+        """Equal for calls that share a device's memory: all eager ones, or those in one graph."""
+
+    def device(self) -> str:
+        """Where a call would run now. Each replica has its own, with its own copy of weights."""
 
     def convertible(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn`, with its control flow converted if the calling code's is."""

@@ -1,10 +1,12 @@
-"""Explains why a function could not be traced."""
+"""Tells the user's code from lowtide's as a function is traced."""
 
 import linecache
 import re
 import sysconfig
 import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 from lowtide.errors import TraceError
 
@@ -13,6 +15,14 @@ _LIBRARIES = (
     *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")),
 )
 _QUOTED_FRAME = re.compile(r'File "([^"]+)", line (\d+), in ')
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def unconverted(fn: Function) -> Function:
+    """For what a tf.function may call: AutoGraph would go on to rewrite all of lowtide."""
+    vars(fn)["autograph_info__"] = None
+    return fn
 
 
 def trace_error(error: BaseException, reason: str) -> TraceError:

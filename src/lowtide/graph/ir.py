@@ -50,7 +50,7 @@ class Op:
     """Inputs whose memory the largest output takes over, if nothing else needs it."""
     effect: bool = False
     reads: tuple[int, ...] = ()
-    """Resources (graph inputs) that this effect reads."""
+    """Resources (graph inputs) that this operation reads."""
     writes: tuple[int, ...] = ()
     """Resources that this effect changes."""
     after: tuple[int, ...] = ()

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from lowtide import backends, structure
+from lowtide.backends.tracing import unconverted
 from lowtide.budget import BudgetLike
 from lowtide.models import hooks, scene, segments
 from lowtide.models.planned_call import PlannedCall
@@ -24,6 +25,7 @@ _LARGEST_BLOCK = 16
 _planned: dict[tuple[int, Options], PlannedCall] = {}
 
 
+@unconverted
 def checkpoint(
     fn: Callable[..., Any] | BudgetLike = None,
     budget: BudgetLike = None,
@@ -63,6 +65,7 @@ def checkpoint(
             return traced_block(block, owner, options if planned else None, whole, warn)
         return segments.checkpointed_call(call, owner, args, kwargs, split=whole)
 
+    @unconverted
     def decorate(fn: Callable[..., Any]) -> Any:
         if is_layer(fn):
             return hooks.twin(fn, around)

@@ -8,6 +8,7 @@ from typing import Any
 
 from lowtide import backends, structure
 from lowtide.backends.protocol import CUT
+from lowtide.backends.tracing import unconverted
 from lowtide.models import scene
 from lowtide.models.hooks import calls_wrapped, set_own_call, wrapped_call
 from lowtide.models.training import package_of_symbol
@@ -15,6 +16,7 @@ from lowtide.models.training import package_of_symbol
 _serial = itertools.count(1)
 
 
+@unconverted
 def cut(x: Any) -> Any:
     """Returns `x`, and marks it as a cut point for `limit`, `function` and `checkpoint`.
 

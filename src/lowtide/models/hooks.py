@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from lowtide import backends
+from lowtide.backends.tracing import unconverted
 
 Around = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Takes a layer, its `call`, and the arguments."""
@@ -17,10 +18,9 @@ Around = Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], An
 def disguised(wrapper: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     """`wrapper` with the name and signature of `original`, from which Keras reads `training`."""
     functools.update_wrapper(wrapper, original, updated=())
-    vars(wrapper)["autograph_info__"] = None  # AutoGraph must not convert lowtide itself
     with suppress(ValueError):  # some built-ins have none
         vars(wrapper)["__signature__"] = inspect.signature(original)
-    return wrapper
+    return unconverted(wrapper)
 
 
 def convertible(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -145,7 +145,7 @@ def unlimit(model: Model) -> Model:
 @contextmanager
 def example_step(
     model: Any, x: Any = None, y: Any = None, sample_weight: Any = None
-) -> Iterator[tuple[PlannedFunction, Any]]:
+) -> Iterator[tuple[PlannedFunction, tuple[Any, ...]]]:
     """The model's training step and its arguments, the batch first, to look at and discard."""
     training.check_supported(model)
     if x is None:
@@ -167,10 +167,8 @@ def example_step(
     hook = hook if isinstance(hook, _Limit) else _Limit(model, Options(Budget("auto")))
     with training.spare_optimizer(model), training.seeds_restored(model):
         on_jax = training.is_on_jax(model)
-        yield (
-            hook.planned_step(),
-            jax_training.example_arguments(model, data) if on_jax else data,
-        )
+        given = jax_training.example_arguments(model, data) if on_jax else (data,)
+        yield hook.planned_step(), given
 
 
 def check_microbatch(microbatch: Any) -> int | str | None:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from lowtide import backends, structure
+from lowtide.backends.tracing import unconverted
 from lowtide.budget import BudgetLike
 from lowtide.errors import TraceError
 from lowtide.models import hooks, scene, segments
@@ -19,6 +20,7 @@ from lowtide.transforms.scan import Named
 _MASK = "the Keras mask of "
 
 
+@unconverted
 def scan(
     f: Callable[[Any, Any], tuple[Any, Any]],
     init: Any,
@@ -68,9 +70,7 @@ def scan(
     return _masked(carry, "carry"), ys["y"]
 
 
-scan.autograph_info__ = None  # type: ignore[attr-defined]  # AutoGraph must not convert lowtide
-
-
+@unconverted
 def microbatch(fn: Callable[..., Any], size: int) -> Any:
     """`fn`, run on slices of `size` rows, with its results joined and the same gradient.
 

@@ -61,7 +61,7 @@ class PlannedCall:
         leaves, outline = structure.flatten((args, kwargs, [p.get() for p in around.tensors]))
         call = self._backend.bind((leaves, [scene.mask_of(leaf) for leaf in leaves]), {})
         kind = call.kind, outline, tuple(around.key), scene.context_key(), self._tapes.watched(call)
-        return replace(call, kind=(*kind, call.symbolic)), outline
+        return replace(call, kind=(*kind, call.symbolic, self._tapes.device())), outline
 
     def _traceable(
         self, fn: Callable[..., Any], around: Surroundings, call: Call, outline: Outline

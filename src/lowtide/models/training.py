@@ -143,7 +143,7 @@ def train_function(model: Any, step: Callable[[Any], Any]) -> Callable[[Any], An
 
     def run(iterator: Iterator[Any]) -> Any:
         legacy = is_legacy(model)
-        count = int(model._steps_per_execution if legacy else model.steps_per_execution)
+        count = int(model._steps_per_execution.numpy() if legacy else model.steps_per_execution)
         logs: list[Any] = []
         for data in itertools.islice(iterator, count):
             logs[:] = [step(data if legacy else tf.nest.map_structure(absent, data))]

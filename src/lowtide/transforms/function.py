@@ -12,6 +12,7 @@ from typing import Any, overload
 
 from lowtide import backends
 from lowtide.backends.protocol import Backend, Call, Trace
+from lowtide.backends.tracing import unconverted
 from lowtide.budget import BudgetLike, format_bytes
 from lowtide.notices import Warner, say
 from lowtide.planning.stages import Recompute
@@ -187,6 +188,7 @@ def function(
     backend: str | None = ...,
     donate_argnums: int | Sequence[int] = ...,
 ) -> Callable[[Callable[..., Any]], PlannedFunction]: ...
+@unconverted
 def function(
     fn: Callable[..., Any] | BudgetLike = None,
     budget: BudgetLike = "auto",
@@ -210,6 +212,7 @@ def function(
     donate = [check_count("donate_argnums", place, least=0) for place in places]
     chosen = None if backend is None else backends.load(backend)
 
+    @unconverted
     def decorate(fn: Callable[..., Any]) -> PlannedFunction:
         return PlannedFunction(fn, options, chosen, donate)
 

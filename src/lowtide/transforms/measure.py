@@ -19,7 +19,8 @@ class Measurement:
     """Sizes are in bytes. The figures are final once the block has ended."""
 
     source: str
-    """Either "allocator", or "process" where only the operating system's figures exist."""
+    """One of "allocator"; "process" where only the operating system's figures exist; or "upper bound"
+    where the block stayed under an earlier peak that cannot be reset, which `peak` then is."""
     start: int
     """In tensors when the block began."""
     peak: int
@@ -56,7 +57,8 @@ def measure(backend: str | None = None) -> Iterator[Measurement]:
     if not metered:
         time.sleep(_SETTLE_SECONDS)
     (framework if metered else host).reset_peak()
-    baseline = (framework.usage() or host.usage()).current
+    before = framework.usage() or host.usage()
+    baseline, earlier = before.current, before.peak if metered else 0
     start = baseline if metered else framework.live_bytes()
     measurement = Measurement("allocator" if metered else "process", start, start)
 
@@ -74,3 +76,5 @@ def measure(backend: str | None = None) -> Iterator[Measurement]:
         measurement.seconds = time.perf_counter() - began
         measurement.swapped, measurement.waited = totals.written - written, totals.waited - waited
         update()
+        if baseline < earlier == measurement.peak:
+            measurement.source = "upper bound"

@@ -62,7 +62,7 @@ class TapedCalls:
     def __init__(self, backend: Backend, tapes: Tapes, options: Options, whole: bool) -> None:
         self._backend, self._tapes, self._options, self._whole = backend, tapes, options, whole
         self.plans: Plans[_Traced] = Plans()
-        self._ledgers: weakref.WeakValueDictionary[int, Ledger] = weakref.WeakValueDictionary()
+        self._ledgers: weakref.WeakValueDictionary[Any, Ledger] = weakref.WeakValueDictionary()
         self._warn = Warner()
         self._granted = self._traces = 0
 

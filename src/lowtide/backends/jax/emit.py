@@ -24,6 +24,7 @@ def emit(
     has_effects = any(equation.source.effects for equation in flat.equations)
     arguments, constants, results = flat.arguments, flat.constants, flat.results
     donated = set(flat.donated).difference(results)
+    given_up = _last_uses(steps)
 
     def run(arrays: Sequence[Any]) -> list[Any]:
         values = constants | dict(zip(arguments, arrays, strict=True))
@@ -31,7 +32,7 @@ def emit(
         ours = {value: values[value] for value in donated if id(values[value]) not in kept}
         _refuse_twice(list(ours.values()))
         with closing(mover_for(swap, values)) as mover:
-            for step, program in zip(steps, programs, strict=True):
+            for step, program, spent in zip(steps, programs, given_up, strict=True):
                 if isinstance(step, Step):
                     getattr(mover, step.action)(step.target)
                     continue
@@ -41,7 +42,7 @@ def emit(
                     jax.effects_barrier()
                 for value in step.dropped:
                     del values[value]
-                for value in ours.keys() & step.writes:
+                for value in ours.keys() & spent:
                     ours.pop(value).delete()
                 values.update(zip(step.outputs, made, strict=True))
                 del made
@@ -50,6 +51,16 @@ def emit(
         return [values[value] for value in results]
 
     return run
+
+
+def _last_uses(steps: Sequence[Segment | Step]) -> list[set[int]]:
+    """For each step, the replaced arguments that no later one reads. A small one may be late."""
+    segments = {place: step for place, step in enumerate(steps) if isinstance(step, Segment)}
+    last = {v: place for place, step in segments.items() for v in (*step.inputs, *step.writes)}
+    spent: list[set[int]] = [set() for _ in steps]
+    for value in (value for step in segments.values() for value in step.writes):
+        spent[last[value]].add(value)
+    return spent
 
 
 def _refuse_twice(arrays: list[Any]) -> None:

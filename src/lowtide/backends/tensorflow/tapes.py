@@ -1,13 +1,13 @@
 """The protocol for tapes, on TensorFlow."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from lowtide.backends.protocol import Scene
-from lowtide.backends.tensorflow import eager_blocks, functions, graph_blocks, private
+from lowtide.backends.tensorflow import devices, eager_blocks, functions, graph_blocks, private
 from lowtide.backends.tensorflow.capture import bounded_function
 from lowtide.backends.tensorflow.halves import Halves as trace_halves
 from lowtide.backends.tensorflow.halves import watched
@@ -39,8 +39,12 @@ def is_running_again() -> bool:
     return private.interceptor() is not None
 
 
-def scope() -> int:
-    return 0 if tf.executing_eagerly() else id(tf.compat.v1.get_default_graph())
+def scope() -> Hashable:
+    return 0 if tf.executing_eagerly() else id(tf.compat.v1.get_default_graph()), device()
+
+
+def device() -> str:
+    return devices.current().name
 
 
 def convertible(fn: Callable[..., Any]) -> Callable[..., Any]:

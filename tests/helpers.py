@@ -93,11 +93,11 @@ def assert_same(actual, expected, tolerance=1e-4):
 
 def added_by(step):
     """The measurement of a second run, when tracing and planning are over."""
-    step()
-    gc.collect()
-    with lowtide.measure() as measured:
-        results = step()  # on JAX, only live arrays are waited for
-    del results
+    for _ in range(2):
+        gc.collect()
+        with lowtide.measure() as measured:
+            results = step()  # on JAX, only live arrays are waited for
+        del results
     return measured
 
 
