@@ -21,8 +21,15 @@ SWEEPS = {
     "densenet-bc-100": (["30%", "16%"], [1]),
     "resnet50": (["75%", "50%", "35%"], [1]),
     "unet": (["75%", "50%", "35%"], [1]),
-    "transformer": (["75%", "50%", "34%", "31%"], [1]),
+    "transformer": (["75%", "50%", "34%", "32.5%", "31%"], [1]),
     "chain": (["24%", "21%"], [14]),
+}
+# The same under XLA, against the plain compiled step of each backend.
+COMPILED = {
+    "transformer, TensorFlow XLA": (["36%"], [1]),
+    "resnet50, TensorFlow XLA": (["40%"], [1]),
+    "transformer, JAX": (["36%"], [1]),
+    "resnet50, JAX": (["40%"], [1]),
 }
 # Budgets with swap="disk": without recomputing, and with.
 SWAPPING = {"resnet50": (["60%", "40%"], ["50%", "35%"]), "chain": (["24%"], ["24%"])}
@@ -31,7 +38,9 @@ SWAPPING = {"resnet50": (["60%", "40%"], ["50%", "35%"]), "chain": (["24%"], ["2
 def build(name):
     import zoo
 
-    return zoo.MODELS[name]()
+    model, x, y = zoo.MODELS[name.partition(",")[0]]()
+    model.jit_compile = name in COMPILED
+    return model, x, y
 
 
 def build_in_remat_scope(name):
@@ -53,10 +62,10 @@ def by_hand(stride, model):
     return peers.hand_tuned(model, stride)
 
 
-def start(entry):
+def start(backend, entry):
     tool, _, builder, prepare = entry
     try:
-        return Contender(builder, prepare)
+        return Contender(builder, prepare, backend)
     except RuntimeError as error:
         if tool != "keras.RematScope":
             raise
@@ -64,23 +73,26 @@ def start(entry):
 
 
 def measure(name):
-    budgets, strides = SWEEPS[name]
+    budgets, strides = (SWEEPS | COMPILED)[name]
+    backend = "jax" if name.endswith("JAX") else "tensorflow"
+    peer = "jax.checkpoint" if backend == "jax" else "tf.recompute_grad"
     model = partial(build, name)
     entries = [("plain", "", model, None)]
-    entries += [("keras.RematScope", "full", partial(build_in_remat_scope, name), None)]
-    entries += [("tf.recompute_grad", f"every {s}", model, partial(by_hand, s)) for s in strides]
+    if name in SWEEPS:
+        entries += [("keras.RematScope", "full", partial(build_in_remat_scope, name), None)]
+    entries += [(peer, f"every {s}", model, partial(by_hand, s)) for s in strides]
     for recompute, swept in enumerate(SWAPPING.get(name, ())):
         tool = "lowtide, mixed" if recompute else "lowtide, swap only"
         swapping = partial(limited, swap="disk", recompute=bool(recompute))
         entries += [(tool, budget, model, partial(swapping, budget)) for budget in swept]
     entries += [("lowtide", budget, model, partial(limited, budget)) for budget in budgets]
     # First steps are timed for the plain model and the tightest plan, so those start alone.
-    contenders = [start(entries[0])]
+    contenders = [start(backend, entries[0])]
     with ThreadPoolExecutor(2) as pool:
-        contenders += pool.map(start, entries[1:-1])
-    contenders.append(start(entries[-1]))
+        contenders += pool.map(partial(start, backend), entries[1:-1])
+    contenders.append(start(backend, entries[-1]))
     entries = [entry for entry, found in zip(entries, contenders, strict=True) if found]
-    results = race([found for found in contenders if found], ROUNDS)
+    results = race([found for found in contenders if found], ROUNDS if name in SWEEPS else 5)
     plain, tightest = results[0], results[-1]
     first = round(tightest.first_seconds / plain.first_seconds, 2)
     return [
@@ -100,8 +112,8 @@ def measure(name):
 
 if __name__ == "__main__":
     known = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    for name in sys.argv[1:] or SWEEPS:
+    for name in sys.argv[1:] or SWEEPS | COMPILED:
         known[name] = measure(name)
         print(publish.table({name: known[name]}), flush=True)
         RESULTS.write_text(json.dumps(known, indent=1) + "\n")
-    publish.publish({name: known[name] for name in SWEEPS if name in known})
+    publish.publish(*({n: known[n] for n in names if n in known} for names in (SWEEPS, COMPILED)))

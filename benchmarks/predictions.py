@@ -8,7 +8,7 @@ import os
 import sys
 from dataclasses import replace
 
-from curves import RESULTS, build
+from curves import RESULTS, SWEEPS, build
 from harness import MIB
 
 import lowtide
@@ -61,7 +61,7 @@ if __name__ == "__main__":
     measured = json.loads(RESULTS.read_text())
     print("| Model | Step | Measured | Predicted | Error | Error of `peak` |")
     print("|---|---|--:|--:|--:|--:|")
-    errors = [error for name in sys.argv[1:] or measured for error in check(name, measured[name])]
+    errors = [error for name in sys.argv[1:] or SWEEPS for error in check(name, measured[name])]
     worst = max(errors, key=abs)
     print(f"The largest error is {worst:+.1%}.")
     sys.exit(abs(worst) > TOLERANCE)

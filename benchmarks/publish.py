@@ -56,8 +56,9 @@ def plot(curves, path):
     figure.savefig(path, dpi=100)
 
 
-def publish(curves):
+def publish(curves, compiled):
     page = DOCS / "performance.md"
-    between_marks = re.compile(r"(?<=<!-- curves -->\n).*?(?=<!-- /curves -->)", re.DOTALL)
-    page.write_text(between_marks.sub(table(curves) + "\n", page.read_text()))
+    for mark, rows in (("curves", curves), ("compiled", compiled)):
+        between = re.compile(rf"(?<=<!-- {mark} -->\n).*?(?=<!-- /{mark} -->)", re.DOTALL)
+        page.write_text(between.sub(table(rows) + "\n", page.read_text()))
     plot(curves, DOCS / "curves.png")

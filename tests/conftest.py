@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import importlib
 import os
 import sys
 
@@ -53,4 +52,4 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(params=["keras", "tf_keras"])
 def library(request):
     """Each Keras package in turn."""
-    return importlib.import_module(request.param)
+    return pytest.importorskip(request.param)  # TensorFlow 2.15 has Keras 2 as keras

@@ -226,7 +226,8 @@ def losses_and_metrics_in_call(keras, wrap):
     def call(self, h):
         h = self.dense(h)
         self.add_loss(fw.mean(fw.square(h - 0.5)))
-        self.total.update_state(fw.mean(fw.square(h)))
+        if not fw.ON_JAX:  # where plain Keras fails on a metric inside a nested layer
+            self.total.update_state(fw.mean(fw.square(h)))
         return h
 
     dense = _dense(keras, activity_regularizer=keras.regularizers.L2(1e-4))

@@ -1,5 +1,6 @@
 """Checks of input gradients that need a process of their own. Each prints what it passed."""
 
+import importlib
 import itertools
 import json
 import os
@@ -26,8 +27,9 @@ def graph_mode(folder):
 
     tf.compat.v1.disable_eager_execution()
     import keras
-    import tf_keras
 
+    is_keras_3 = hasattr(keras, "ops")
+    tf_keras = importlib.import_module("tf_keras") if is_keras_3 else keras
     graph, x = tf.compat.v1.get_default_graph(), rows(50, 4)
 
     def check(model, weights, data=x, **options):
@@ -60,14 +62,16 @@ def graph_mode(folder):
     size = len(graph.get_operations())
     check(loaded, weights_for(loaded))
     assert len(graph.get_operations()) == size
-    print("loaded in Keras 3")
+    print("loaded")
 
     session = tf.compat.v1.Session()
-    session.run([weight.value.initializer for weight in loaded.weights])
-    check(loaded, weights_for(loaded), session=session)
+    variables = [weight.value if is_keras_3 else weight for weight in loaded.weights]
+    session.run([variable.initializer for variable in variables])
+    if is_keras_3:
+        check(loaded, weights_for(loaded), session=session)
     own = weights_for(loaded, seed=5)
-    session.run([w.value.assign(value) for w, value in zip(loaded.weights, own, strict=True)])
-    session.run(loaded.weights[0].value.assign_add(np.ones_like(own[0])))
+    session.run([v.assign(value) for v, value in zip(variables, own, strict=True)])
+    session.run(variables[0].assign_add(np.ones_like(own[0])))
     check(loaded, [own[0] + 1, *own[1:]], session=session)
     with pytest.raises(ValueError, match="another graph"):
         check(loaded, own, session=tf.compat.v1.Session(graph=tf.Graph()))

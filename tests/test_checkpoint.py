@@ -359,7 +359,8 @@ def test_tf_gradients_with_eager_execution_disabled():
     run_python("""
         import numpy as np, tensorflow as tf
         tf.compat.v1.disable_eager_execution()
-        import lowtide, tf_keras as keras
+        import lowtide
+        keras = __import__("tf_keras" if hasattr(tf.keras, "ops") else "keras")
 
         x = tf.compat.v1.placeholder(tf.float32, [None, 32])
         dense = [keras.layers.Dense(32, "tanh") for _ in range(6)]

@@ -151,7 +151,7 @@ def test_datasets(model):
 
 
 def test_rows_that_are_not_finite_are_counted():
-    root = keras.Sequential([keras.Input((1,)), keras.layers.Lambda(keras.ops.sqrt)])
+    root = keras.Sequential([keras.Input((1,)), keras.layers.Lambda(tf.sqrt)])
     x = np.array([[4], [1], [0], [1], [np.nan], [-1]], "float32")
     with pytest.warns(lowtide.LowtideWarning) as caught:
         assert input_gradients(root, x, batch_size=2)[0] == 0.25
@@ -257,5 +257,6 @@ def test_graph_mode_and_sigkill(model, tmp_path, capsys):
 
 
 def test_on_jax(tmp_path):
+    pytest.importorskip("jax")
     run = in_fresh_process("on_jax", tmp_path, KERAS_BACKEND="jax")
     assert run.stdout.splitlines()[-1:] == ["no TensorFlow"], run.stderr

@@ -1,5 +1,7 @@
 """The known faults under XLA, with Keras's plain compiled step as the reference."""
 
+from functools import partial
+
 import framework
 import keras
 import numpy as np
@@ -29,8 +31,10 @@ def train(case, prepare=unwrapped, wrap=unwrapped):
 @pytest.mark.parametrize("case", crossed([[]], 4, [c for c in CASES if c.name not in INAPPLICABLE]))
 def test_known_fault(case, capsys):
     expected = train(case)
-    assert_same(train(case, lambda model: lowtide.limit(model, "min")), expected, case.tolerance)
-    if case.name == "batch_norm_without_backward_pass":  # another order is all that it needs
+    swaps = case.name == "block_in_while_loop"  # XLA's own fusion leaves nothing to recompute
+    options = {"budget": None, "swap": "disk"} if swaps else {"budget": "min"}
+    assert_same(train(case, partial(lowtide.limit, **options)), expected, case.tolerance)
+    if swaps or case.name == "batch_norm_without_backward_pass":
         assert status_lines(capsys)
     else:
         assert_recomputed(capsys)

@@ -1,12 +1,11 @@
 """`lowtide.log_peak`: each epoch's measured peak, among Keras's logs."""
 
-import sys
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
 from lowtide.errors import UnsupportedError
-from lowtide.models.training import library
+from lowtide.models.training import library, packages
 from lowtide.transforms.measure import measure
 
 PEAK = "peak_bytes"
@@ -38,10 +37,9 @@ def log_peak() -> Any:
 
     List it before the callbacks that should see it, such as CSVLogger and TensorBoard.
     """
-    packages = [sys.modules[name] for name in ("keras", "tf_keras") if name in sys.modules]
-    if not packages:
+    if not packages():
         raise UnsupportedError("Import keras or tf_keras before calling lowtide.log_peak().")
-    return _callback_class(*(package.callbacks.Callback for package in packages))()
+    return _callback_class(*(package.callbacks.Callback for package in packages()))()
 
 
 @cache

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from lowtide.models.hooks import replaced
-from lowtide.models.training import is_legacy
+from lowtide.models.training import is_legacy, keras_2_module
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,13 @@ Weigher = Callable[[Term], Any]
 def weighed(model: Any, weigh: Weigher) -> Iterator[None]:
     hook: Callable[..., Any]
     if is_legacy(model):
-        module, name, hook = "tf_keras.src.utils.losses_utils", "apply_valid_mask", _in_keras_2
+        module, name, hook = keras_2_module("utils.losses_utils"), "apply_valid_mask", _in_keras_2
     else:
-        module, name, hook = "keras.src.losses.loss", "reduce_weighted_values", _in_keras_3
+        module = sys.modules["keras.src.losses.loss"]
+        name, hook = "reduce_weighted_values", _in_keras_3
 
     def compute_loss(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with replaced(sys.modules[module], name, lambda *a, **k: hook(weigh, *a, **k)):
+        with replaced(module, name, lambda *a, **k: hook(weigh, *a, **k)):
             return original(*args, **kwargs)
 
     with replaced(model, "compute_loss", compute_loss):

@@ -14,6 +14,7 @@ from typing import Any
 
 from lowtide.backends.protocol import Scene
 from lowtide.backends.statics import static_key
+from lowtide.models.training import keras_2_module, packages
 
 _CONTEXT = "current_call_ctx"
 _THREAD_STATE = (_CONTEXT, "autocast_scope", "dtype_policy", "stateless_scope")
@@ -102,7 +103,7 @@ def context_key() -> Hashable:
         if name == _CONTEXT and value is not None:
             value = {k: v for k, v in vars(value).items() if k != "entry_layer"}
         elif name == "_state" and value is not None:
-            value = value["call_context_args"]
+            value = value.get("call_context_args", {"training": value.get("training")})
         elif name == "autocast_scope":
             value = value and value.dtype
         elif name == "dtype_policy":
@@ -146,8 +147,8 @@ def _thread_slots() -> list[Slot]:
     slots: list[Slot] = []
     if keras := sys.modules.get("keras.src.backend.common.global_state"):
         slots += [(keras.GLOBAL_STATE_TRACKER, name) for name in _THREAD_STATE]
-    if legacy := sys.modules.get("tf_keras.src.engine.base_layer_utils"):
-        autocast = sys.modules["tf_keras.src.mixed_precision.autocast_variable"]._autocast_dtype
+    if legacy := keras_2_module("engine.base_layer_utils"):
+        autocast = keras_2_module("mixed_precision.autocast_variable")._autocast_dtype
         context = legacy.call_context()
         slots += [(context, "_state"), (context, "in_call"), (autocast, "dtype")]
     return slots
@@ -164,12 +165,10 @@ def _undo_changes_on_exit(stack: ExitStack) -> None:
     def keep_seed(generator: Any) -> None:
         stack.callback(setattr, generator, "_seed", generator._seed)
 
-    for package in ("keras", "tf_keras"):
-        if keras := sys.modules.get(package):
-            layer = keras.layers.Layer
-            stack.enter_context(_noticing(layer, "add_loss", lambda x: keep_losses(x, False)))
-            stack.enter_context(_noticing(layer, "_clear_losses", lambda x: keep_losses(x, True)))
-    if backend := sys.modules.get("tf_keras.src.backend"):
+    for layer in (keras.layers.Layer for keras in packages()):
+        stack.enter_context(_noticing(layer, "add_loss", lambda x: keep_losses(x, False)))
+        stack.enter_context(_noticing(layer, "_clear_losses", lambda x: keep_losses(x, True)))
+    if backend := keras_2_module("backend"):
         stack.enter_context(_noticing(backend.RandomGenerator, "make_legacy_seed", keep_seed))
 
 
@@ -199,7 +198,7 @@ class AddedLosses:
                 self._cleared[id(vars(each))] = each
 
         with ExitStack() as stack:
-            for keras in filter(None, map(sys.modules.get, ("keras", "tf_keras"))):
+            for keras in packages():
                 stack.enter_context(_noticing(keras.layers.Layer, "add_loss", note))
                 stack.enter_context(_noticing(keras.layers.Layer, "_clear_losses", note_clearing))
             try:

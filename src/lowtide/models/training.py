@@ -15,13 +15,20 @@ from lowtide import backends, structure
 from lowtide.errors import UnsupportedError
 
 
-def _packages() -> list[ModuleType]:
+def packages() -> list[ModuleType]:
+    """The Keras packages that the user has imported."""
     return [sys.modules[name] for name in ("keras", "tf_keras") if name in sys.modules]
+
+
+def keras_2_module(path: str) -> Any:
+    """A module of Keras 2's source, if that is imported. Up to TensorFlow 2.15 it is `keras`."""
+    names = (keras.__name__ for keras in packages()[::-1] if not hasattr(keras, "ops"))
+    return next((sys.modules.get(f"{name}.src.{path}") for name in names), None)
 
 
 def library(model: Any) -> ModuleType | None:
     """The Keras package whose model this is."""
-    return next((keras for keras in _packages() if isinstance(model, keras.Model)), None)
+    return next((keras for keras in packages() if isinstance(model, keras.Model)), None)
 
 
 def is_model(target: Any) -> bool:
@@ -29,7 +36,7 @@ def is_model(target: Any) -> bool:
 
 
 def is_layer(target: Any) -> bool:
-    return any(isinstance(target, keras.layers.Layer) for keras in _packages())
+    return any(isinstance(target, keras.layers.Layer) for keras in packages())
 
 
 def package_of_symbol(leaf: Any) -> ModuleType | None:

@@ -34,6 +34,8 @@ class Footprint:
     guesses: tuple[str, ...] = ()
     slots: bool = False
     """Whether snapshots and taped steps each fill an array of a fixed size, as under XLA."""
+    pooled_whole: bool = False
+    """Whether all of it is one allocation from a pool, whose rounding then cannot even out."""
 
     @property
     def fixed(self) -> int:

@@ -33,6 +33,16 @@ def safe_peak(simulation: Simulation) -> int:
     return int(max(resident) + bound * (1 + _MARGIN))
 
 
+def most_charged(size: int) -> int:
+    """For one allocation, whatever the pool's history."""
+    return size + min(size, _ALWAYS_SPLIT)
+
+
+def surely_within(budget: int) -> int:
+    """The inverse of `most_charged`."""
+    return budget - min((budget + 1) // 2, _ALWAYS_SPLIT)
+
+
 def _on_pools(simulation: Simulation) -> list[tuple[int, int]]:
     """What each history would report before the step, and how much more at its peak."""
     resident, step = (

@@ -19,6 +19,7 @@ from lowtide.planning.loops import (
     plan_with_snapshots,
     plan_within,
 )
+from lowtide.planning.pool import most_charged, surely_within
 from lowtide.storage.folders import check_room
 
 
@@ -41,14 +42,17 @@ class LoopBudget:
             footprint = replace(footprint, snapshot=0, working=footprint.working + state)
         plain = least_budget(length, footprint, 0)
         limit = self._limit(length, footprint, plain)
+        rounded = footprint.pooled_whole and self.budget.kind == "bytes"
+        room = surely_within(limit) if rounded else limit
         snapshots = self.snapshots or (length if self.swap and self.budget.kind == "none" else 0)
         if snapshots:
             plan: LoopPlan | None = plan_with_snapshots(length, footprint, snapshots)
         else:
-            plan = plan_within(length, footprint, limit)
-        if plan is None or plan.peak > limit:
+            plan = plan_within(length, footprint, room)
+        if plan is None or plan.peak > room:
             minimum = plan.peak if plan else least_budget(length, footprint, MOST_REPEATS)
-            raise self._too_small(length, footprint, limit, minimum)
+            needed = most_charged(minimum) if rounded else minimum
+            raise self._too_small(length, footprint, limit, needed)
         if self.swap not in (None, HOST) and plan.snapshots:
             check_room(str(self.swap), (plan.snapshots + 1) * state)
         if footprint.guesses and self.budget.kind in ("bytes", "share"):

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from lowtide.backends.fixed_loops import Follower
 from lowtide.backends.protocol import Chooser, Loop
-from lowtide.backends.tensorflow import arrays, draws, functions, private
+from lowtide.backends.tensorflow import arrays, devices, draws, functions, private
 from lowtide.backends.tensorflow.loop_call import LoopCall, read_variable
 from lowtide.backends.tensorflow.loop_programs import add_gradient, new_variable
 from lowtide.backends.tensorflow.loop_step import Traced
@@ -39,12 +39,8 @@ class CompiledLoopCall(LoopCall):
         self._functions = StepFunctions(step, borrows=True)
         self._saved = [step.specs[port] for port in self._functions.saved]
         taped = 1 + sum(spec.shape.num_elements() * spec.dtype.size for spec in self._saved)
-        super().__init__(
-            loop,
-            length,
-            traced,
-            lambda n, found: choose(n, replace(found, taped=taped, slots=True)),
-        )
+        own: Any = {"taped": taped, "slots": True, "pooled_whole": devices.current().pooled}
+        super().__init__(loop, length, traced, lambda n, found: choose(n, replace(found, **own)))
         with tf.init_scope():
             counters = [new_variable(tf.zeros([2], draws.COUNTER.dtype)) for _ in traced.draws[:1]]
         self._handles = [*traced.written, *counters, *traced.read]
