@@ -9,9 +9,10 @@ os.environ.update(KERAS_BACKEND="tensorflow", TF_ENABLE_ONEDNN_OPTS="1")
 import keras
 import tensorflow as tf
 import tf_keras
-from helpers import ROWS, added_by, assert_same, batch, compiled, stack, state
+from helpers import ROWS, added_by, assert_same, batch, compiled, precision, stack, state
 
 import lowtide
+from lowtide import backends
 
 
 def mirrored():
@@ -20,7 +21,7 @@ def mirrored():
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
-def fit(strategy, library, prepare, rows=5 * ROWS):
+def fit(strategy, library, prepare, rows):
     with strategy.scope():
         model = compiled(library, library.layers.BatchNormalization(), depth=8)
     x, y = batch(rows)
@@ -29,9 +30,9 @@ def fit(strategy, library, prepare, rows=5 * ROWS):
     return model, (history, state(model))
 
 
-def check_fit(strategy, library, budget="min", **options):
-    _, actual = fit(strategy, library, lambda model: lowtide.limit(model, budget, **options))
-    assert_same(actual, fit(strategy, library, lambda model: model)[1])
+def check_fit(strategy, library, budget="min", rows=5 * ROWS):
+    _, actual = fit(strategy, library, lambda model: lowtide.limit(model, budget), rows)
+    assert_same(actual, fit(strategy, library, lambda model: model, rows)[1])
 
 
 def check_micro_batches(strategy):
@@ -90,23 +91,45 @@ def check_custom_loop(strategy):
     assert_same(train(lowtide.function("min"), lambda fn: fn, scan), expected)
 
 
-def on_two_devices():
+def check_loss_scaling(strategy):
+    """Keras then updates all replicas inside one cond."""
+    with precision(keras, "mixed_float16"), strategy.scope():
+        plain, limited = (compiled(keras, depth=2) for _ in range(2))
+    for model in (plain, lowtide.limit(limited, "min")):
+        model.fit(*batch(), shuffle=False, batch_size=ROWS, verbose=0)
+    assert_same(state(limited), state(plain), 5e-3)
+
+
+def check_function_traced_earlier(strategy):
+    with strategy.scope():
+        weight = tf.Variable(tf.eye(4))
+    step = tf.function(lambda: strategy.run(lambda: tf.sin(weight)))
+    step()
+    backend = backends.load("tensorflow")
+    assert len(backend.trace(step, backend.bind((), {})).graph.peers) == 1
+
+
+def on_two_devices(everything):
     strategy = mirrored()
-    check_fit(strategy, keras)
-    check_fit(strategy, tf_keras)
-    check_micro_batches(strategy)
+    check_fit(strategy, keras, "50%", rows=2 * ROWS + 8)
     check_budget_is_per_device(strategy)
-    check_custom_loop(strategy)
+    check_function_traced_earlier(strategy)
+    if everything:
+        check_fit(strategy, tf_keras)
+        check_micro_batches(strategy)
+        check_loss_scaling(strategy)
+        check_custom_loop(strategy)
 
 
-def as_worker(index, *addresses):
+def as_worker(everything, index, *addresses):
     """The workers' plans differ, and their collective operations still have to meet."""
     task = {"type": "worker", "index": int(index)}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    check_fit(strategy, tf_keras, "min" if int(index) else "70%")
-    check_custom_loop(strategy)
+    check_fit(strategy, tf_keras, "min" if int(index) else "70%", 2 * ROWS)
+    if everything:
+        check_custom_loop(strategy)
 
 
 if __name__ == "__main__":
-    as_worker(*sys.argv[1:]) if sys.argv[1:] else on_two_devices()
+    (as_worker if sys.argv[2:] else on_two_devices)(sys.argv[1] == "all", *sys.argv[2:])

@@ -77,6 +77,15 @@ def graph_mode(folder):
         check(loaded, own, session=tf.compat.v1.Session(graph=tf.Graph()))
     print("own session")
 
+    scaled = keras.Sequential([keras.Input((1,)), keras.layers.Normalization()])
+    scaled.set_weights([np.ones(1), np.full(1, 4.0), np.array(9)])
+    scaled.layers[0].finalize_state()
+    assert_close(lowtide.input_gradients(scaled, x[:2, :1]), [[0.5], [0.5]])
+    tf.compat.v1.disable_v2_tensorshape()
+    check(legacy, trained)
+    tf.compat.v1.enable_v2_tensorshape()
+    print("values computed from weights, and TensorFlow 1's shapes")
+
     recurrent = tf_keras.Sequential([tf_keras.layers.LSTM(2, input_shape=(3, 4))])
     steps = rows(5, 3, 4)
     slope = tf.gradients(recurrent.output[:, 1], recurrent.input)

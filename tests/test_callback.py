@@ -4,8 +4,8 @@ import csv
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from helpers import ROWS, batch, compiled
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import lowtide
 

@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python import pywrap_tfe
 from helpers import FEATURES, ROWS, WIDTH, assert_same, batch, hidden, run_python, sgd, state
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.impl import api as autograph
 
 import lowtide

@@ -6,6 +6,8 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).with_name("distributed.py")
 
 
@@ -23,11 +25,16 @@ def run_together(*argument_lists):
             assert "lowtide: estimated peak" in said
 
 
-def test_mirrored_strategy_on_two_logical_cpus():
-    run_together([])
+@pytest.fixture
+def extent(request):
+    return "all" if request.config.getoption("all") else "some"
 
 
-def test_two_workers_on_loopback():
+def test_mirrored_strategy_on_two_logical_cpus(extent):
+    run_together([extent])
+
+
+def test_two_workers_on_loopback(extent):
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         addresses = [f"127.0.0.1:{server.getsockname()[1]}" for server in (a, b)]
-    run_together(["0", *addresses], ["1", *addresses])
+    run_together([extent, "0", *addresses], [extent, "1", *addresses])

@@ -26,7 +26,6 @@ import lowtide
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
 
 
-
 def next_draws(keras, model, x):
     """Shows any random stream that has advanced too far, or not far enough."""
     draws = [model(tf.constant(x), training=True), tf.random.uniform([4])]

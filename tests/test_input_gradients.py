@@ -150,6 +150,12 @@ def test_datasets(model):
         input_gradients(model, single.repeat())
 
 
+def test_a_dataset_with_only_one_pass(model):
+    once, spec = iter(np.array_split(X, 3)), tf.TensorSpec([None, 4])
+    dataset = tf.data.Dataset.from_generator(lambda: once, output_signature=spec)
+    assert_close(input_gradients(model, dataset), taped(model, X))
+
+
 def test_rows_that_are_not_finite_are_counted():
     root = keras.Sequential([keras.Input((1,)), keras.layers.Lambda(tf.sqrt)])
     x = np.array([[4], [1], [0], [1], [np.nan], [-1]], "float32")

@@ -77,6 +77,7 @@ SAVED = {
     "padded cells": CLEAN.replace(",", " , "),
     "delimiters at both ends": "".join(f",{line},\n" for line in CLEAN.splitlines()),
     "typographic minus": CLEAN.replace("-", "\N{MINUS SIGN}"),
+    "pandas' index": ",a,b,c\n0,0.5,-1.25,3\n1,4,5e-3,6.5\n",
     "numpy.savetxt": "# " + CLEAN.replace(",", "  "),
 }
 
@@ -98,8 +99,11 @@ def test_csv_without_a_header(text):
         ("a;b\n1.234;2\n", "'1.234' on line 2.*--decimal", {"decimal": "."}, [[1.234, 2]]),
         ("0,1,2\n" + BARE, "line 1.*--header.*--no-header", {"header": True}, VALUES),
         ("2019,2020,2021\n" + BARE, "line 1.*--header", {"header": True}, VALUES),
+        ("900,850,800\n" + BARE, "line 1.*--header", {"header": True}, VALUES),
+        ("id,0.4\n1,2\n", "line 1.*--header", {"header": True, "drop": "id"}, [[2]]),
+        ("id\tx\nRow 12\t1\n", "holds 'Row 12'.*--drop", {"drop": "id"}, [[1]]),
         ("0,1\n", "--no-header", {"header": False}, [[0, 1]]),
-        ("a,b,2020\n" + BARE, "line 1.*'a'.*--header", {"header": True}, VALUES),
+        ("a,b,2020\n" + BARE, "line 1.*--header", {"header": True}, VALUES),
         ("May,final,v2\n" + CLEAN, "line 2.*--skip-rows", {"skip_rows": 1}, VALUES),
         (CLEAN.replace("a", "é").encode("cp1252"), "--encoding", {"encoding": "cp1252"}, VALUES),
         ("id,a\nx1,2\n", "column 'id' holds 'x1'.*--drop", {"drop": "id"}, [[2]]),
@@ -139,6 +143,12 @@ def test_csv_across_blocks(monkeypatch):
         read_text(text + "a,b\n", columns=["x"])
     with pytest.warns(lowtide.LowtideWarning, match="all empty are skipped, from line 4"):
         assert read_text(CLEAN + ",,\n")[0] == VALUES
+    with pytest.warns(lowtide.LowtideWarning, match="from line 3"):
+        assert read_text('x\n1\n""\n2\n')[0] == [[1], [2]]
+    with pytest.raises(ValueError, match="line 3 is not closed"):
+        read_text('x,note\n1,a\n2,"open\n3,b\n', drop="note")
+    assert read_text('x,note\n1,5" nail\n2,b\n', drop="note")[0] == [[1], [2]]
+    assert read_text("a, b\n1, 2\n") == ([[1, 2]], ["a", "b"])
     assert read_text("a,b\n") == ([], ["a", "b"])
 
 

@@ -4,7 +4,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from test_scan import each_mode, run
 from helpers import (
     ROWS,
     WIDTH,
@@ -17,6 +16,7 @@ from helpers import (
     stack,
     state,
 )
+from test_scan import each_mode, run
 
 import lowtide
 

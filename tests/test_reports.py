@@ -11,8 +11,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from matplotlib.image import imread
 from helpers import FEATURES, ROWS, WIDTH, batch, compiled, sgd, stack
+from matplotlib.image import imread
 
 import lowtide
 

@@ -1,8 +1,8 @@
 import keras
 import pytest
 import tensorflow as tf
-from random_graphs import UNIT, Builder
 from helpers import ROWS, WIDTH, assert_same, batch, stack
+from random_graphs import UNIT, Builder
 
 import lowtide
 from lowtide import backends

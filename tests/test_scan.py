@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from fault_cases import CASES, unwrapped
-from test_tape_faults import draws_statefully, train
 from helpers import added_by, assert_same, run_python, sgd, state
+from test_tape_faults import draws_statefully, train
 
 import lowtide
 from lowtide import structure

@@ -25,6 +25,10 @@ class Budget:
     kind: Literal["bytes", "share", "min", "auto", "none"]
     amount: float = 0
 
+    def in_bytes(self, plain_peak: int) -> int:
+        """For the kinds "bytes" and "share"."""
+        return int(self.amount * (plain_peak if self.kind == "share" else 1))
+
 
 def parse_budget(value: BudgetLike) -> Budget:
     """Check a user's budget. Raises TypeError or ValueError with the accepted forms."""

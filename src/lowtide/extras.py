@@ -5,7 +5,7 @@ from types import ModuleType
 
 from lowtide.errors import UnsupportedError
 
-# What each extra of pyproject.toml installs. lowtide is not on PyPI, so errors name these.
+# What to install for each feature. lowtide is not on PyPI, so errors name these.
 LIBRARIES = {
     "tensorflow": "tensorflow keras",
     "tf-keras": "tensorflow tf_keras",

@@ -11,8 +11,8 @@ from lowtide import structure
 from lowtide.backends.protocol import Backend, Call
 from lowtide.budget import BudgetLike, parse_budget
 from lowtide.models.anatomy import anatomy_of
+from lowtide.models.kinds import is_model
 from lowtide.models.limit import example_step
-from lowtide.models.training import is_model
 from lowtide.notices import Warner
 from lowtide.reports.details import with_curve, with_usage
 from lowtide.reports.owners import Anatomy

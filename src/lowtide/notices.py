@@ -16,6 +16,10 @@ def say(message: str) -> None:
     print(f"lowtide: {message}", file=sys.stderr, flush=True)
 
 
+def caution(message: str, stacklevel: int = 2) -> None:
+    warnings.warn(f"lowtide: {message}", LowtideWarning, stacklevel=stacklevel + 1)
+
+
 class Warner:
     """Warns once about each topic, however Python's warning filters are set."""
 
@@ -29,7 +33,7 @@ class Warner:
 
     def __call__(self, topic: str, message: str) -> None:
         if self.is_first(topic):
-            warnings.warn(f"lowtide: {message}", LowtideWarning, stacklevel=2)
+            caution(message)
 
 
 @contextmanager

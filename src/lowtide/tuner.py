@@ -13,9 +13,10 @@ from typing import Any
 from lowtide import structure
 from lowtide.budget import BudgetLike
 from lowtide.errors import BudgetError, UnsupportedError
+from lowtide.models.callback import PEAK
 from lowtide.models.hooks import replaced
+from lowtide.models.kinds import is_model
 from lowtide.models.limit import Model, check_microbatch, limit
-from lowtide.models.training import is_model
 from lowtide.notices import Warner, say
 from lowtide.planning.stages import Recompute
 from lowtide.transforms.measure import measure
@@ -23,8 +24,6 @@ from lowtide.transforms.options import SwapLike, check_options
 
 __all__ = ["PEAK", "TOO_LARGE", "Budgeted"]
 
-PEAK = "peak_bytes"
-"""The metric under which each trial records its measured peak."""
 TOO_LARGE = "Too large: "
 """The start of the message of a trial that did not fit."""
 

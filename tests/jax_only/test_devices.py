@@ -10,6 +10,7 @@ from helpers import ROWS, assert_recomputed, assert_same, batch, compiled, state
 
 import lowtide
 from lowtide import backends
+from lowtide.backends.jax.compiler import Executable
 from lowtide.backends.protocol import Usage
 
 OPTIMIZER = optax.sgd(0.1, momentum=0.9)
@@ -96,3 +97,30 @@ def test_a_peak_that_an_accelerator_cannot_reset_is_given_as_a_bound(monkeypatch
         readings.append(Usage(current=10, peak=70))
     assert (lower.source, lower.peak) == ("upper bound", 50)
     assert (higher.source, higher.added) == ("allocator", 60)
+
+
+def test_an_interrupted_step_leaves_every_weight_readable(monkeypatch):
+    layers = [keras.layers.Dense(128, "tanh") for _ in range(4)]
+    model, x = keras.Sequential([keras.Input((128,)), *layers]), np.ones((512, 128), "float32")
+    model.compile("sgd", "mse")
+    lowtide.limit(model, "min")
+    given, run = [weight.value for weight in model.weights], Executable.run
+
+    def interrupting(self, *arrays):
+        if any(array.is_deleted() for array in given):
+            raise KeyboardInterrupt
+        return run(self, *arrays)
+
+    monkeypatch.setattr(Executable, "run", interrupting)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(x, x, len(x), verbose=0)
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
+
+
+def test_a_mesh_in_context_and_shardings_that_a_plan_cannot_follow():
+    mesh = jax.sharding.Mesh(jax.devices(), "rows")
+    with jax.set_mesh(mesh):
+        assert_same(lowtide.function(step)(*start()), jax.jit(step)(*start()))
+    split = jax.jit(jax.numpy.sin, in_shardings=jax.NamedSharding(mesh, jax.P("rows")))
+    with pytest.warns(lowtide.LowtideWarning, match="in_shardings"):
+        lowtide.function(split, backend="jax")(np.ones(4, "float32"))

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from lowtide.backends.protocol import Backend, Blocks, Tapes
 from lowtide.errors import UnsupportedError
+from lowtide.extras import require
 
 _OWNERS = {"tensorflow": "tensorflow", "jax": "jax", "jaxlib": "jax"}
 NAMES = tuple(dict.fromkeys(_OWNERS.values()))
@@ -19,12 +20,7 @@ def load(name: str) -> Backend:
     """The backend called `name`."""
     if name not in NAMES:
         raise ValueError(f"Unknown backend {name!r}. Choose one of: {', '.join(NAMES)}.")
-    try:
-        importlib.import_module(name)
-    except ImportError as error:
-        raise UnsupportedError(
-            f"{name} cannot be imported ({error}). Install it with: pip install {name}"
-        ) from error
+    require(name, name)
     return cast(Backend, importlib.import_module(f"{__name__}.{name}.backend"))
 
 

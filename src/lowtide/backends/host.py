@@ -9,13 +9,20 @@ import psutil
 from lowtide.backends.protocol import Usage
 from lowtide.errors import UnsupportedError
 
-AUTO_SHARE = 0.9
-"""The share of free memory that the budget "auto" takes."""
+POOL_SHARE = 0.8
+"""Of an allocator's pool, what "auto" takes. Its free memory ends up in pieces."""
+
+_RAM_SHARE = 0.9
 
 _CGROUP_FILES = (
     ("", "memory.max", "memory.current", "inactive_file"),
     ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
+
+
+def available() -> int:
+    """What the budget "auto" takes of the host's memory."""
+    return int(free_bytes() * _RAM_SHARE)
 
 
 def free_bytes(root: Path = Path("/")) -> int:

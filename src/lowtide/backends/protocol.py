@@ -27,6 +27,9 @@ Traceable = Callable[[Sequence[Tensor]], tuple[Sequence[Tensor], Program]]
 HOST = "host"
 """Where a `swap` argument is not this, it is the absolute path of a folder."""
 
+SALVAGE = "lowtide_salvage"
+"""The attribute of an error in mid-step that maps donated tensors' ids to their replacements."""
+
 CUT = "lowtide_cut"
 """The reserved start of the names of operations and layers that mark a cut point."""
 
@@ -214,7 +217,7 @@ class Tapes(Protocol):
     def will_differentiate(self) -> bool:
         """Whether that is also likely."""
 
-    def is_running_again(self) -> bool:
+    def is_inside_block(self) -> bool:
         """Whether this is inside a block whose two runs must match."""
 
     def scope(self) -> Hashable:
@@ -303,7 +306,8 @@ class Loops(Protocol):
 
     def scan(self, loop: Loop, choose: Chooser) -> Scanned: ...
 
-    def plain_scan(self, loop: Loop) -> Scanned: ...
+    def plain_scan(self, loop: Loop) -> Scanned:
+        """Needed only where `is_eager` can be true."""
 
 
 Planning = Callable[[Graph], tuple[Plan, int]]

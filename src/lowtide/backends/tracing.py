@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lowtide.errors import TraceError
+from lowtide.errors import TraceError, UnsupportedError
 
 _LIBRARIES = (
     Path(__file__).parents[1],
@@ -30,6 +30,13 @@ def trace_error(error: BaseException, reason: str) -> TraceError:
         f"lowtide plans a traced graph, and this code cannot be traced:{users_line(error)}\n"
         f"{reason}\nA tensor has no value while tracing. Replace .numpy(), NumPy calls and Python "
         "branches on tensors with the framework's own operations, such as cond and where."
+    )
+
+
+def unrepeatable(name: str, hint: str = "") -> UnsupportedError:
+    return UnsupportedError(
+        f"A step of this loop may run again, but its operation {name} would not do the same "
+        f"twice. Do that outside the loop and pass the results in. {hint}".strip()
     )
 
 

@@ -4,6 +4,7 @@ import argparse
 import csv
 import time
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
 from lowtide.budget import parse_budget
@@ -45,8 +46,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from dataclasses import fields
-
     from lowtide.models.loading import load_model
     from lowtide.sensitivity import gradients
     from lowtide.sensitivity.columns import Reading
@@ -58,6 +57,11 @@ def run(arguments: argparse.Namespace) -> None:
     check_count("--top", arguments.top, least=0)
     out, data = gradients.checked_paths(arguments.out), checked_file(arguments.data)
     reading = Reading(**{field.name: getattr(arguments, field.name) for field in fields(Reading)})
+    if arguments.model.isidentifier():
+        raise ValueError(
+            f"{arguments.model!r} is no model file, and a model of that name would have random "
+            "weights. Give a .keras or .h5 file, or module:function."
+        )
     model = load_model(arguments.model, compile=False)
 
     began = time.perf_counter()

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
@@ -57,7 +58,10 @@ def _explained(chosen: Step, budget: BudgetLike) -> Report:
 def _traced(chosen: Step, rows: int, budget: BudgetLike) -> Inspection:
     if sys.stderr.isatty():
         say(f"tracing a batch of {rows:,}")
-    with inspected(chosen.model, chosen.example(1), {}, budget, rows=rows) as found:
+    with (
+        redirect_stdout(sys.stderr),  # what the model prints is no part of the answer
+        inspected(chosen.model, chosen.example(1), {}, budget, rows=rows) as found,
+    ):
         return found
 
 

@@ -80,7 +80,8 @@ def prepare(arguments: argparse.Namespace) -> Step:
     optimizer, loss = getattr(model, "optimizer", None), getattr(model, "loss", None)
     if optimizer is None or arguments.optimizer or arguments.loss:
         loss = loss if optimizer else random_batch.usual_loss(model, signature)
-        model.compile(arguments.optimizer or optimizer or "adam", loss=arguments.loss or loss)
+        kept = {"jit_compile": model.jit_compile} if optimizer else {}
+        model.compile(arguments.optimizer or optimizer or "adam", arguments.loss or loss, **kept)
     limit(model, arguments.budget, swap=arguments.swap, recompute=_RECOMPUTE[arguments.recompute])
     return Step(model, signature, arguments.batch_size or fixed or arguments.usual_rows)
 

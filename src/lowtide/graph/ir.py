@@ -22,7 +22,6 @@ class Value:
     """A tensor, or the storage of a variable."""
 
     size: int
-    name: str = ""
     base: int | None = None
     """The value whose memory this one shares, as a reshape shares its input's."""
     device: str = ""

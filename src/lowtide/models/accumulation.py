@@ -13,7 +13,7 @@ from lowtide import backends
 from lowtide.backends.protocol import Backend, Call, Program, Tensor, Trace
 from lowtide.budget import Budget
 from lowtide.errors import BudgetError
-from lowtide.models import training
+from lowtide.models import kinds, training
 from lowtide.models.hooks import calls_wrapped
 from lowtide.models.loops import layers_with_state, warn_of_state
 from lowtide.models.loss_terms import Term, compiled_terms, weighed
@@ -217,7 +217,7 @@ class AccumulatingStep(PlannedFunction):
         self, whole: Trace, rows: int, plain_peak: int, limit: int | None
     ) -> list[int]:
         """The largest even slices that should fit without recomputing, and then ever smaller."""
-        fixed = whole.graph.resident + training.weight_bytes(self._model)
+        fixed = whole.graph.resident + kinds.weight_bytes(self._model.weights)
         share = _SLACK * ((limit or 0) - fixed) / max(1, plain_peak - fixed)
         sizes = [max(1, min(int(rows * share), math.ceil(rows / 2)))]
         while sizes[-1] > 1:
@@ -253,7 +253,7 @@ class AccumulatingStep(PlannedFunction):
 
     def _obstacle(self, terms: list[Term], rows: int) -> str | None:
         for method in ("train_step", "compute_loss", "compute_metrics"):
-            if not training.is_stock(self._model, method):
+            if not kinds.is_stock(self._model, method):
                 return f"the model has its own {method}"
         is_unseen = len(terms) < compiled_terms(self._model)
         if is_unseen or any(term.kind == "other" or term.rows != rows for term in terms):

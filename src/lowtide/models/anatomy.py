@@ -1,11 +1,9 @@
 """A model's layers and state as plain data, for reports."""
 
-from collections.abc import Iterable
-from types import SimpleNamespace
 from typing import Any
 
+from lowtide.models.kinds import weight_bytes
 from lowtide.models.scene import sublayers
-from lowtide.models.training import weight_bytes
 from lowtide.reports.owners import Anatomy, Layer
 
 
@@ -16,18 +14,14 @@ def anatomy_of(model: Any) -> Anatomy:
     return Anatomy(
         name=model.name,
         model=_layer(model),
-        weights=_bytes(model.weights),
+        weights=weight_bytes(model.weights),
         optimizer_name=getattr(optimizer, "name", None) or getattr(optimizer, "_name", ""),
-        optimizer_state=_bytes(state() if callable(state) else state),
+        optimizer_state=weight_bytes(state() if callable(state) else state),
     )
 
 
 def _layer(layer: Any) -> Layer:
     children = sublayers(layer, recursive=False)
     theirs = {id(weight) for child in children for weight in child.weights}
-    own = _bytes(weight for weight in layer.weights if id(weight) not in theirs)
+    own = weight_bytes(weight for weight in layer.weights if id(weight) not in theirs)
     return Layer(layer.__class__.__name__, own, {child.name: _layer(child) for child in children})
-
-
-def _bytes(variables: Iterable[Any]) -> int:
-    return weight_bytes(SimpleNamespace(weights=variables))

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from lowtide.errors import UnsupportedError
-from lowtide.models.training import library, packages
+from lowtide.models.kinds import library, packages
 from lowtide.transforms.measure import measure
 
 PEAK = "peak_bytes"
@@ -19,7 +19,7 @@ class _LogPeak:
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)  # type: ignore[misc]
-        keras: Any = library(model)
+        keras = library(model)
         self._backend = keras.backend.backend()
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:

@@ -10,12 +10,12 @@ from lowtide import backends, structure
 from lowtide.backends.tracing import unconverted
 from lowtide.budget import BudgetLike
 from lowtide.models import hooks, scene, segments
+from lowtide.models.kinds import is_layer, is_model, package_of_symbol
 from lowtide.models.planned_call import PlannedCall
 from lowtide.models.traced_block import traced_block
-from lowtide.models.training import is_layer, is_model, package_of_symbol
 from lowtide.notices import Warner
 from lowtide.planning.stages import Recompute
-from lowtide.transforms.function import keep_wrapped
+from lowtide.transforms.function import prevent_unwrapping
 from lowtide.transforms.options import Options, SwapLike, check_options, decorator_arguments
 
 # A model this small, called by another layer, is a block that its user has marked.
@@ -77,7 +77,7 @@ def checkpoint(
             call = hooks.convertible(fn)
             return around(owner if is_layer(owner) else None, call, args, kwargs)
 
-        return keep_wrapped(hooks.disguised(wrapper, fn))
+        return prevent_unwrapping(hooks.disguised(wrapper, fn))
 
     return decorate if target is None else decorate(target)
 

@@ -92,3 +92,25 @@ def twin(layer: Any, around: Around) -> Any:
     other = object.__new__(type(kind)(kind.__name__, (kind,), members))
     object.__setattr__(other, "__dict__", vars(layer))
     return other
+
+
+_patching = threading.RLock()
+
+
+@contextmanager
+def noticing(owner: type, name: str, notice: Callable[[Any], None]) -> Iterator[None]:
+    """Tell `notice` of each instance on which this thread is about to call a method."""
+    thread = threading.get_ident()
+    with _patching:
+        method = getattr(owner, name)
+
+        def noticed(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread:
+                notice(self)
+            return method(self, *args, **kwargs)
+
+        setattr(owner, name, noticed)
+        try:
+            yield
+        finally:
+            setattr(owner, name, method)

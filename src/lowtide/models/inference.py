@@ -1,6 +1,5 @@
 """A model as a function from inputs to outputs, in Keras 3 and in Keras 2."""
 
-import math
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,10 +9,8 @@ import numpy as np
 
 from lowtide import structure
 from lowtide.errors import UnsupportedError
+from lowtide.models.kinds import library, shape_of
 from lowtide.models.scene import sublayers
-from lowtide.models.training import library
-
-_WEIGHT_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,7 @@ def check_usable(model: Any) -> None:
 
 
 def framework(model: Any) -> str:
-    return str(_keras(model).backend.backend())
+    return str(library(model).backend.backend())
 
 
 def declared_inputs(model: Any) -> tuple[list[Declared], structure.Outline]:
@@ -58,7 +55,7 @@ def declared_inputs(model: Any) -> tuple[list[Declared], structure.Outline]:
         nested = tensors if len(tensors) > 1 else tensors[0]
     leaves, outline = structure.flatten(nested)
     declared = [
-        Declared(leaf.name.partition(":")[0], path, tuple(leaf.shape)[1:], _numpy_type(leaf.dtype))
+        Declared(leaf.name.partition(":")[0], path, shape_of(leaf)[1:], _numpy_type(leaf.dtype))
         for leaf, path in zip(leaves, structure.paths(nested), strict=True)
     ]
     return declared, outline
@@ -66,21 +63,16 @@ def declared_inputs(model: Any) -> tuple[list[Declared], structure.Outline]:
 
 def float_type(model: Any) -> np.dtype[Any]:
     """What to feed a model that does not declare its inputs."""
-    return _numpy_type(model.dtype or _keras(model).backend.floatx())
+    return _numpy_type(model.dtype or library(model).backend.floatx())
 
 
 def output_names(model: Any) -> list[str]:
     return list(getattr(model, "output_names", None) or ())
 
 
-def weights_size(model: Any) -> int:
-    """Roughly, in bytes."""
-    return _WEIGHT_BYTES * sum(math.prod(weight.shape) for weight in model.weights)
-
-
 def state(model: Any) -> list[Any]:
     """The framework's own variables or arrays behind the model."""
-    is_wrapped = hasattr(_keras(model), "StatelessScope")
+    is_wrapped = hasattr(library(model), "StatelessScope")
     return [variable.value if is_wrapped else variable for variable in model.variables]
 
 
@@ -91,7 +83,7 @@ def predictor(model: Any) -> Callable[[Sequence[Any], Any], Any]:
         return model(inputs, training=False)
 
     def predict_purely(values: Sequence[Any], inputs: Any) -> Any:
-        with _keras(model).StatelessScope(list(zip(model.variables, values, strict=True))):
+        with library(model).StatelessScope(list(zip(model.variables, values, strict=True))):
             return predict(values, inputs)
 
     return predict_purely if framework(model) == "jax" else predict
@@ -102,12 +94,8 @@ def kept_session(model: Any) -> Any:
 
     The public `get_session` would make one, and fill missing weights with random values.
     """
-    backend = sys.modules.get(f"{_keras(model).__name__}.src.backend")
+    backend = sys.modules.get(f"{library(model).__name__}.src.backend")
     return getattr(getattr(backend, "_SESSION", None), "session", None)
-
-
-def _keras(model: Any) -> Any:
-    return library(model)
 
 
 def _is_functional(model: Any) -> bool:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from lowtide import backends
+from lowtide.backends.protocol import SALVAGE
 from lowtide.transforms.function import PlannedFunction
 from lowtide.transforms.options import Options
 
@@ -31,8 +32,10 @@ def train_function(model: Any, step: Callable[[Any, Any], Any]) -> Callable[[Any
     def run(state: Any, data: Any) -> Any:
         try:
             return step(data, state)
-        except BaseException:
+        except BaseException as error:
             # `fit` has taken the values out of the variables, and would leave them empty.
+            newer = vars(error).pop(SALVAGE, {})
+            state = [[newer.get(id(array), array) for array in group] for group in state]
             model._jax_state = dict(zip(_STATE, state, strict=True))
             model.state_sync()
             raise

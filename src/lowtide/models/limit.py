@@ -9,7 +9,7 @@ from lowtide import backends
 from lowtide.backends.tracing import users_line
 from lowtide.budget import Budget, BudgetLike
 from lowtide.errors import TraceError, UnsupportedError
-from lowtide.models import jax_training, training
+from lowtide.models import jax_training, kinds, training
 from lowtide.models.accumulation import AccumulatingStep, slices_itself
 from lowtide.models.cuts import check_names, marked
 from lowtide.models.hooks import set_own_call, wrapped_call
@@ -38,7 +38,7 @@ class _Limit:
         self._accumulates = microbatch is not None
         self._size: int | None = None if microbatch == "auto" else microbatch
         self.earlier_call = vars(model).get("call")
-        has_tapes = not training.is_on_jax(model)
+        has_tapes = not kinds.is_on_jax(model)
         self._taped = PlannedCall(options, whole=True, cut_names=cut_names) if has_tapes else None
         self._warn = Warner()
 
@@ -48,7 +48,7 @@ class _Limit:
             training.check_supported(model)
             step = self.planned_step()
             chosen = self._eager_if_need_be(step) if model.run_eagerly else step
-            trainer = jax_training if training.is_on_jax(model) else training
+            trainer = jax_training if kinds.is_on_jax(model) else training
             model.train_function = trainer.train_function(model, chosen)
         return model.train_function
 
@@ -59,10 +59,17 @@ class _Limit:
         def around() -> Any:
             return marked(sublayers(model, recursive=True), cut_names)
 
-        if training.is_on_jax(model):
+        on_jax = kinds.is_on_jax(model)
+        if self._accumulates and not self._size and (on_jax or kinds.is_distributed(model)):
+            self._warn(
+                "auto",
+                'microbatch="auto" makes no slices on JAX or under a distribution strategy. '
+                "Give a number of rows.",
+            )
+        if on_jax:
             return jax_training.planned_step(model, options, around)
         # Elsewhere `around_call` slices the model's call.
-        if self._accumulates and not training.is_distributed(model):
+        if self._accumulates and not kinds.is_distributed(model):
             return AccumulatingStep(model, options, self._size, around)
         step = training.single_step(model, around)
         return PlannedFunction(step, options, backends.load("tensorflow"))
@@ -71,7 +78,7 @@ class _Limit:
         if not (is_planning() or (self._taped and backends.tapes().will_differentiate())):
             return call(*args, **kwargs)
         if self.options.budget.kind == "bytes" and is_planning():
-            cap_enclosing_loop(int(self.options.budget.amount) - training.weight_bytes(model))
+            cap_enclosing_loop(int(self.options.budget.amount) - kinds.weight_bytes(model.weights))
         if self._size and not slices_itself.get():
             call = in_slices_of(call, self._size, self._warn)
         return self._taped(call, model, args, kwargs) if self._taped else call(*args, **kwargs)
@@ -118,7 +125,7 @@ def limit(
     options = check_options(budget, recompute, swap)
     microbatch = check_microbatch(microbatch)
     training.check_supported(model)
-    if not training.is_stock(model, _HOOK):
+    if not kinds.is_stock(model, _HOOK):
         raise UnsupportedError(
             f"{type(model).__name__} overrides {_HOOK}, which lowtide.limit would bypass. Move "
             "that logic into train_step, or wrap your own step in lowtide.function."
@@ -134,7 +141,7 @@ def limit(
 
 def unlimit(model: Model) -> Model:
     """Undo `limit`. Returns the same model, and does nothing to one that has no limit."""
-    if not training.is_model(model):
+    if not kinds.is_model(model):
         raise TypeError(f"Expected a Keras model, not {type(model).__name__}.")
     if isinstance(vars(model).get(_HOOK), _Limit):
         set_own_call(model, vars(model).pop(_HOOK).earlier_call)
@@ -150,7 +157,7 @@ def example_step(
     training.check_supported(model)
     if x is None:
         raise TypeError("Give an example batch after the model: x, y[, sample_weight].")
-    if not (model._is_compiled if training.is_legacy(model) else model.compiled):
+    if not (model._is_compiled if kinds.is_legacy(model) else model.compiled):
         raise ValueError(
             "The model has no training step yet, since that includes the loss and the "
             "optimizer. Call model.compile(...) first."
@@ -161,12 +168,12 @@ def example_step(
             "Build it first, for example by calling it once: model(x[:1])."
         )
     data = training.example_batch(model, x, y, sample_weight)
-    if y is None and model.loss and training.is_stock(model, "train_step"):
+    if y is None and model.loss and kinds.is_stock(model, "train_step"):
         raise TypeError("The model's loss needs targets. Give them too: x, y[, sample_weight].")
     hook = vars(model).get(_HOOK)
     hook = hook if isinstance(hook, _Limit) else _Limit(model, Options(Budget("auto")))
     with training.spare_optimizer(model), training.seeds_restored(model):
-        on_jax = training.is_on_jax(model)
+        on_jax = kinds.is_on_jax(model)
         given = jax_training.example_arguments(model, data) if on_jax else (data,)
         yield hook.planned_step(), given
 

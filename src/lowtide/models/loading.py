@@ -12,7 +12,7 @@ from typing import Any
 from lowtide.backends.tracing import users_line
 from lowtide.errors import LowtideError
 from lowtide.models import model_files
-from lowtide.models.training import is_model
+from lowtide.models.kinds import is_model
 
 FORMS = "a .keras or .h5 file, module:function, or the name of a keras.applications model"
 

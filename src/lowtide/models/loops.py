@@ -8,12 +8,12 @@ from lowtide import backends, structure
 from lowtide.backends.tracing import unconverted
 from lowtide.budget import BudgetLike
 from lowtide.errors import TraceError
-from lowtide.models import hooks, scene, segments
+from lowtide.models import added_losses, hooks, masks, segments
+from lowtide.models.kinds import is_layer, package_of_symbol
 from lowtide.models.stateless import Variables, carrying
-from lowtide.models.training import is_layer, package_of_symbol
 from lowtide.notices import Warner
 from lowtide.transforms import scan as loops
-from lowtide.transforms.function import keep_wrapped
+from lowtide.transforms.function import prevent_unwrapping
 from lowtide.transforms.options import SwapLike, check_count, check_options
 from lowtide.transforms.scan import Named
 
@@ -44,7 +44,10 @@ def scan(
     snapshots = None if snapshots is None else check_count("snapshots", snapshots)
     truncate = None if truncate is None else check_count("truncate", truncate)
     _refuse_symbols("scan", (init, xs))
-    name, losses = backends.name_for((init, xs), backends.names_used_by(f)), scene.AddedLosses()
+    name, losses = (
+        backends.name_for((init, xs), backends.names_used_by(f)),
+        added_losses.AddedLosses(),
+    )
     backend = backends.load(name)
 
     def loop(variables: Variables) -> tuple[Named, Named]:
@@ -90,13 +93,13 @@ def in_slices_of(fn: Callable[..., Any], size: int, warn: Warner) -> Callable[..
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return _sliced(fn, args, kwargs, size, warn)
 
-    return keep_wrapped(hooks.disguised(wrapper, fn))
+    return prevent_unwrapping(hooks.disguised(wrapper, fn))
 
 
 def _sliced(fn: Callable[..., Any], args: Any, kwargs: Any, size: int, warn: Warner) -> Any:
     _refuse_symbols("microbatch", (args, kwargs))
     name = backends.name_for((args, kwargs), backends.names_used_by(fn))
-    framework, losses = backends.load(name).loops(), scene.AddedLosses()
+    framework, losses = backends.load(name).loops(), added_losses.AddedLosses()
 
     def run(call: Callable[..., Any], traced: bool, variables: Variables) -> Any:
         def on_slice(carry: Named, part: Named) -> tuple[Named, Named]:
@@ -147,13 +150,13 @@ def warn_of_state(warn: Warner, layers: list[str]) -> None:
 
 
 def _with_masks(name: str, tree: Any) -> Named:
-    return {name: tree, _MASK + name: structure.map_leaves(scene.mask_of, tree)}
+    return {name: tree, _MASK + name: structure.map_leaves(masks.mask_of, tree)}
 
 
 def _masked(named: Named, name: str) -> Any:
-    leaves, masks = (structure.flatten(named[key])[0] for key in (name, _MASK + name))
-    for leaf, mask in zip(leaves, masks, strict=True):
-        scene.set_mask(leaf, mask)
+    leaves, attached = (structure.flatten(named[key])[0] for key in (name, _MASK + name))
+    for leaf, mask in zip(leaves, attached, strict=True):
+        masks.set_mask(leaf, mask)
     return named[name]
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from lowtide.models.hooks import replaced
-from lowtide.models.training import is_legacy, keras_2_module
+from lowtide.models.kinds import is_legacy, keras_2_module
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowtide import structure
-from lowtide.models.training import library
+from lowtide.models.kinds import library
 
 _EXAMPLE = "as in --input-shape 224,224,3 for images or --input-shape 512:int32 for tokens"
 
@@ -28,7 +28,7 @@ class Signature(NamedTuple):
 
 def signature(model: Any, given: Sequence[Row]) -> Signature:
     """Builds the model if need be, and computes nothing. `given` is in the order of its inputs."""
-    keras: Any = library(model)
+    keras = library(model)
     declared = _declared_inputs(model)
     if not declared and not given:
         raise ValueError(f"The model declares no input shape. Give it, {_EXAMPLE}.")

@@ -1,47 +1,24 @@
-"""The state that Keras keeps outside a call's arguments, for a call that runs a second time.
-
-Keras has no public way to read any of it, so its private names are gathered here.
-"""
+"""The state that Keras keeps outside a call's arguments, for a call that runs a second time."""
 
 import copy
 import functools
 import sys
-import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lowtide.backends.protocol import Scene
 from lowtide.backends.statics import static_key
-from lowtide.models.training import keras_2_module, packages
+from lowtide.models.hooks import noticing
+from lowtide.models.kinds import keras_2_module, packages
+from lowtide.models.masks import mask_of, set_mask
 
 _CONTEXT = "current_call_ctx"
 _THREAD_STATE = (_CONTEXT, "autocast_scope", "dtype_policy", "stateless_scope")
 
 Slot = tuple[Any, str]
 """An object and the name of one of its attributes."""
-
-
-def mask_of(tensor: Any) -> Any:
-    if masking := _masking_for(tensor):
-        return masking.get_keras_mask(tensor)
-    return getattr(tensor, "_keras_mask", None)
-
-
-def set_mask(tensor: Any, mask: Any) -> None:
-    if mask is mask_of(tensor):
-        return
-    if masking := _masking_for(tensor):
-        masking.set_keras_mask(tensor, mask)
-    else:
-        tensor._keras_mask = mask
-
-
-def _masking_for(tensor: Any) -> Any:
-    """JAX's arrays take no attributes, so Keras keeps their masks in a table."""
-    is_jax = type(tensor).__module__.startswith("jax")
-    return is_jax and sys.modules.get("keras.src.backend.common.masking")
 
 
 def stateless_scope() -> Any:
@@ -166,92 +143,11 @@ def _undo_changes_on_exit(stack: ExitStack) -> None:
         stack.callback(setattr, generator, "_seed", generator._seed)
 
     for layer in (keras.layers.Layer for keras in packages()):
-        stack.enter_context(_noticing(layer, "add_loss", lambda x: keep_losses(x, False)))
-        stack.enter_context(_noticing(layer, "_clear_losses", lambda x: keep_losses(x, True)))
+        stack.enter_context(noticing(layer, "add_loss", lambda x: keep_losses(x, False)))
+        stack.enter_context(noticing(layer, "_clear_losses", lambda x: keep_losses(x, True)))
     if backend := keras_2_module("backend"):
-        stack.enter_context(_noticing(backend.RandomGenerator, "make_legacy_seed", keep_seed))
+        stack.enter_context(noticing(backend.RandomGenerator, "make_legacy_seed", keep_seed))
 
 
 def replace_losses(slot: Slot, losses: list[Any]) -> None:
     getattr(*slot)[:] = losses
-
-
-class AddedLosses:
-    """Carries what `add_loss` collects inside a loop's step out of the loop."""
-
-    def __init__(self) -> None:
-        self._owners: list[Any] = []
-        self._cleared: dict[int, Any] = {}
-
-    @contextmanager
-    def taken(self) -> Iterator[list[Any]]:
-        """Around a step. The list gets its losses, and the layers get back what they had."""
-        before: dict[int, tuple[Any, list[Any]]] = {}
-        added: list[Any] = []
-
-        def note(layer: Any) -> None:
-            before.setdefault(id(vars(layer)), (layer, _own_losses(layer)))
-
-        def note_clearing(layer: Any) -> None:
-            for each in (layer, *sublayers(layer, recursive=True)):
-                note(each)
-                self._cleared[id(vars(each))] = each
-
-        with ExitStack() as stack:
-            for keras in packages():
-                stack.enter_context(_noticing(keras.layers.Layer, "add_loss", note))
-                stack.enter_context(_noticing(keras.layers.Layer, "_clear_losses", note_clearing))
-            try:
-                yield added
-            finally:
-                self._owners = []
-                for layer, old in before.values():
-                    known = set(map(id, old))
-                    new = [x for x in _own_losses(layer) if id(x) not in known]
-                    added += new
-                    self._owners += [layer] * len(new)
-                    _set_losses(layer, old)
-
-    def restore(self, collected: Sequence[Any], reduce: Callable[[Any, bool], Any]) -> None:
-        """`reduce` makes one loss of all steps', given whether each step cleared the last's."""
-        for layer in self._cleared.values():
-            _set_losses(layer, [])
-        for layer, losses in zip(self._owners, collected, strict=True):
-            loss = reduce(losses, id(vars(layer)) in self._cleared)
-            _set_losses(layer, [*_own_losses(layer), loss])
-
-
-def _own_losses(layer: Any) -> list[Any]:
-    return list(layer._get_own_losses() if stateless_scope() else getattr(*losses_slot(layer)))
-
-
-def _set_losses(layer: Any, losses: list[Any]) -> None:
-    """In a stateless scope, that holds all losses and each layer the ids of its own."""
-    if not (scope := stateless_scope()):
-        replace_losses(losses_slot(layer), losses)
-        return
-    scope.losses[:] = [loss for loss in scope.losses if id(loss) not in layer._loss_ids]
-    layer._loss_ids.clear()
-    layer.add_loss(losses)
-
-
-_patching = threading.RLock()
-
-
-@contextmanager
-def _noticing(owner: type, name: str, notice: Callable[[Any], None]) -> Iterator[None]:
-    """Tell `notice` of each instance on which this thread is about to call a method."""
-    thread = threading.get_ident()
-    with _patching:
-        method = getattr(owner, name)
-
-        def noticed(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() == thread:
-                notice(self)
-            return method(self, *args, **kwargs)
-
-        setattr(owner, name, noticed)
-        try:
-            yield
-        finally:
-            setattr(owner, name, method)

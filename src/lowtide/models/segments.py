@@ -6,15 +6,14 @@ Segments of about the square root of the depth hold least (Chen et al., 2016).
 
 import math
 import types
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from lowtide import backends, structure
 from lowtide.backends.protocol import Chain
-from lowtide.errors import LowtideWarning
 from lowtide.models import scene
 from lowtide.models.hooks import calls_wrapped
+from lowtide.notices import caution
 
 FEWEST_LAYERS = 4
 
@@ -39,10 +38,10 @@ def checkpointed_call(
         result = chain.whole(fn, (args, kwargs))
     if not counter.seen and tapes.will_differentiate():
         message = (
-            f"lowtide: checkpointing {owner.name!r} saves nothing, because its call ran none of "
+            f"checkpointing {owner.name!r} saves nothing, because its call ran none of "
             "its sub-layers in Python. If call is a tf.function, remove that or give a budget."
         )
-        warnings.warn(message, LowtideWarning, stacklevel=2)
+        caution(message)
     return result
 
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from lowtide import backends
-from lowtide.models import training
+from lowtide.models import kinds, training
 from lowtide.models.hooks import replaced
 from lowtide.models.loss_terms import Term, weighed
 from lowtide.models.sums import Sums
@@ -86,7 +86,7 @@ class Parts:
         if pairs:
             model.distribute_strategy.run(lambda: model.optimizer.apply_gradients(pairs))
         self.clear()
-        if training.is_legacy(model):
+        if kinds.is_legacy(model):
             model._train_counter.assign_add(1)
 
     def clear(self) -> None:
@@ -101,7 +101,7 @@ class Parts:
         ):
             return (
                 backends.load("tensorflow").loops().converted(step)
-                if training.is_legacy(model)
+                if kinds.is_legacy(model)
                 else step
             )(data)
 

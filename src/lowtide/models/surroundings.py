@@ -22,7 +22,7 @@ from lowtide import structure
 from lowtide.backends.statics import ByIdentity, static_key
 from lowtide.backends.tracing import is_users
 from lowtide.models import scene
-from lowtide.models.training import is_layer
+from lowtide.models.kinds import is_layer
 
 PLAIN = (bool, int, float, complex, str, type(None))
 _VOLATILE = {"built", "_called", "stop_training", "_name_scope", "_parent_path", "_path", "call"}

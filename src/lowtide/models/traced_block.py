@@ -5,7 +5,7 @@ from typing import Any
 
 from lowtide import backends, structure
 from lowtide.budget import Budget
-from lowtide.models import cuts, scene
+from lowtide.models import added_losses, cuts, scene
 from lowtide.models.stateless import Variables
 from lowtide.notices import Warner
 from lowtide.transforms.blocks import planning_for
@@ -23,7 +23,7 @@ def traced_block(
     blocks, layers = backends.blocks(), [] if owner is None else scene.sublayers(owner, True)
     if is_planning() or not blocks.may_differentiate():
         return call()
-    variables, losses, outlines = Variables("jax"), scene.AddedLosses(), []
+    variables, losses, outlines = Variables("jax"), added_losses.AddedLosses(), []
     chosen = options or (_WHOLE_MODEL if whole else None)
 
     def traced() -> Any:
@@ -35,12 +35,12 @@ def traced_block(
         ):
             leaves, outline = structure.flatten(call())
         outlines.append(outline)
-        return leaves, list(map(scene.mask_of, leaves)), state, added
+        return leaves, list(map(masks.mask_of, leaves)), state, added
 
     plan = planning_for(backends.load("jax"), chosen, warn, bool(options)) if chosen else None
     leaves, masks, state, added = blocks.checkpoint(traced, plan, options.swap if options else None)
     for leaf, mask in zip(leaves, masks, strict=True):
-        scene.set_mask(leaf, mask)
+        masks.set_mask(leaf, mask)
     variables.write(state)
     losses.restore(added, lambda loss, _: loss)
     return structure.unflatten(outlines[-1], leaves)

@@ -1,77 +1,22 @@
 """A model's training step and the loop around it, in Keras 3 and in tf_keras."""
 
 import itertools
-import math
 import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from types import ModuleType
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from lowtide import backends, structure
 from lowtide.errors import UnsupportedError
-
-
-def packages() -> list[ModuleType]:
-    """The Keras packages that the user has imported."""
-    return [sys.modules[name] for name in ("keras", "tf_keras") if name in sys.modules]
-
-
-def keras_2_module(path: str) -> Any:
-    """A module of Keras 2's source, if that is imported. Up to TensorFlow 2.15 it is `keras`."""
-    names = (keras.__name__ for keras in packages()[::-1] if not hasattr(keras, "ops"))
-    return next((sys.modules.get(f"{name}.src.{path}") for name in names), None)
-
-
-def library(model: Any) -> ModuleType | None:
-    """The Keras package whose model this is."""
-    return next((keras for keras in packages() if isinstance(model, keras.Model)), None)
-
-
-def is_model(target: Any) -> bool:
-    return library(target) is not None
-
-
-def is_layer(target: Any) -> bool:
-    return any(isinstance(target, keras.layers.Layer) for keras in packages())
-
-
-def package_of_symbol(leaf: Any) -> ModuleType | None:
-    """The Keras package, if `leaf` is a tensor of a Functional model under construction."""
-    kind = type(leaf)
-    return (
-        sys.modules[kind.__module__.partition(".")[0]]
-        if kind.__name__.endswith("KerasTensor")
-        else None
-    )
-
-
-def is_legacy(model: Any) -> bool:
-    """Whether it is a Keras 2 model."""
-    return hasattr(model, "_train_counter")
-
-
-def is_stock(model: Any, method: str) -> bool:
-    """Whether the model's class has this method from Keras itself."""
-    return bool(getattr(type(model), method).__module__.startswith(("keras.", "tf_keras.")))
-
-
-def is_on_jax(model: Any) -> bool:
-    return bool(cast(Any, library(model)).backend.backend() == "jax")
-
-
-def is_distributed(model: Any) -> bool:
-    return "Default" not in type(model.distribute_strategy).__name__
-
-
-def weight_bytes(model: Any) -> int:
-    def size(dtype: Any) -> int:
-        return int(getattr(dtype, "size", 0) or np.dtype(dtype).itemsize)
-
-    return sum(math.prod(weight.shape) * size(weight.dtype) for weight in model.weights)
+from lowtide.models.kinds import (
+    is_distributed,
+    is_legacy,
+    is_on_jax,
+    library,
+)
 
 
 def rows_in(data: Any) -> int:
@@ -164,7 +109,7 @@ def train_function(model: Any, step: Callable[[Any], Any]) -> Callable[[Any], An
 
 def example_batch(model: Any, x: Any, y: Any, sample_weight: Any) -> Any:
     """One batch, in the form in which `fit` would hand it to `train_step`."""
-    keras: Any = library(model)
+    keras = library(model)
     if isinstance(x, Iterator) or hasattr(x, "element_spec"):
         raise TypeError("The example is one batch, not a dataset. Pass *next(iter(dataset)).")
 
@@ -200,9 +145,7 @@ def seeds_restored(model: Any) -> Iterator[None]:
     if not is_legacy(model):
         yield
         return
-    backend = sys.modules[
-        cast(Any, library(model)).backend.floatx.__module__.removesuffix("_config")
-    ]
+    backend = sys.modules[library(model).backend.floatx.__module__.removesuffix("_config")]
     shared = getattr(backend._SEED_GENERATOR, "generator", None) or random
     layers = [layer for layer in model._flatten_layers() if hasattr(layer, "_random_generator")]
     state, seeds = shared.getstate(), [layer._random_generator._seed for layer in layers]

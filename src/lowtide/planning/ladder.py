@@ -166,7 +166,7 @@ class Ladder:
         return Timeline(self._stages)
 
     def _finished(self, timeline: Timeline, least_peak: int) -> Plan:
-        ceiling = int(timeline.profile().max(initial=0))
+        ceiling = timeline.peak()
         reclaim(timeline, ceiling, {max(key, ~key) % timeline.n for key in self._requested})
         schedule = with_frees(self.graph, expand(self._stages, timeline.marked_runs()))
         link = self._swapping.link if self._swapping else None
@@ -179,6 +179,6 @@ class Ladder:
 
 
 def _drafts(timeline: Timeline, extra_cost: float) -> Iterator[_Draft]:
-    yield _Draft(int(timeline.profile().max(initial=0)), timeline.keys())
+    yield _Draft(timeline.peak(), timeline.keys())
     for peak in descend(timeline, timeline.cost + extra_cost):
         yield _Draft(peak, timeline.keys())

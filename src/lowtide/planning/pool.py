@@ -1,6 +1,6 @@
 """What a best-fit pool reports for a sequence of allocations.
 
-TensorFlow's and XLA's allocator ("best fit with coalescing") splits a free chunk only if it is
+The frameworks' allocator ("best fit with coalescing") splits a free chunk only if it is
 at least twice the request, or 128 MiB larger. Otherwise the tensor gets, and is charged for,
 the whole chunk. How often that happens depends on what the process did earlier, so the
 sequence is replayed on pools with different histories.

@@ -30,7 +30,7 @@ Profile = NDArray[np.int64]
 
 def descend(timeline: Timeline, cost_limit: float) -> Iterator[int]:
     """Change `timeline` in place, yielding its peak each time that is notably lower."""
-    reported = peak = _peak(timeline)
+    reported = peak = timeline.peak()
     stride, dice = _STRIDE, random.Random(0)
     while peak and timeline.cost <= cost_limit:
         start = peak
@@ -43,7 +43,7 @@ def descend(timeline: Timeline, cost_limit: float) -> Iterator[int]:
         if stride == _FINEST_STRIDE:
             if not _shake(timeline, start - 1, cost_limit, dice, first_success=True):
                 break
-            reported = peak = _peak(timeline)
+            reported = peak = timeline.peak()
             yield peak
         stride = _FINEST_STRIDE
     if peak < reported:
@@ -63,12 +63,12 @@ def improve(timeline: Timeline, ceiling: int, cost_limit: float) -> None:
         fresh.become(start)
         if not _reach(fresh, int(ceiling * headroom), cost_limit * 1.1, [SWEEP]):
             continue
-        aim = _peak(fresh)
+        aim = fresh.peak()
         while aim > ceiling and _reach(
             fresh, aim := max(ceiling, int(aim * _STRIDE)), cost_limit * 1.1
         ):
             pass
-        if _peak(fresh) <= ceiling:
+        if fresh.peak() <= ceiling:
             reclaim(fresh, ceiling)
             if fresh.cost < cost_limit:
                 timeline.become(fresh.keys())
@@ -94,8 +94,8 @@ def reclaim(timeline: Timeline, ceiling: int, requested: Container[int] = ()) ->
             timeline, key, profile, ceiling
         ):
             edit = timeline.edit([], [key])
-            if _peak(timeline) > ceiling:
-                timeline.restore(edit)
+            if timeline.peak() > ceiling:
+                timeline.undo(edit)
             profile = timeline.profile()
 
 
@@ -111,10 +111,6 @@ def _may_keep(timeline: Timeline, key: int, profile: Profile, ceiling: int) -> b
     return info.made - released <= room or (shared and timeline.n <= _SMALL_GRAPH)
 
 
-def _peak(timeline: Timeline) -> int:
-    return int(timeline.profile().max(initial=0))
-
-
 def _reach(
     timeline: Timeline,
     ceiling: int,
@@ -123,7 +119,7 @@ def _reach(
     dice: random.Random | None = None,
 ) -> bool:
     return (
-        min(_lower(timeline, ceiling, cost_limit, styles, dice), default=_peak(timeline)) <= ceiling
+        min(_lower(timeline, ceiling, cost_limit, styles, dice), default=timeline.peak()) <= ceiling
     )
 
 
@@ -146,7 +142,7 @@ def _shake(
         timeline.edit([stage * n + op for op in allowed if op not in timeline.during[stage]], [])
         if _reach(timeline, ceiling, cost_limit * 1.5, dice.sample(STYLES, len(STYLES)), dice):
             reclaim(timeline, ceiling)
-        if _peak(timeline) <= ceiling and timeline.cost < cost_limit:
+        if timeline.peak() <= ceiling and timeline.cost < cost_limit:
             best, found, cost_limit = timeline.keys(), True, timeline.cost
             if first_success:
                 break
@@ -165,7 +161,7 @@ def _lower(
 ) -> Iterator[int]:
     """Work toward `ceiling` while any move helps, yielding the peak after each."""
     moved = True
-    while moved and _peak(timeline) > ceiling and timeline.cost <= cost_limit:
+    while moved and timeline.peak() > ceiling and timeline.cost <= cost_limit:
         moved = False
         for peak in _relieve(timeline, ceiling, styles, dice):
             moved = True
@@ -212,7 +208,7 @@ def _relieve(
             if (now := _excess(after, ceiling)) >= excess or (
                 style.sweep and (after > np.maximum(profile, ceiling)).any()
             ):
-                timeline.restore(edit)
+                timeline.undo(edit)
                 timeline.profile()
                 continue
             excess, profile, moved = now, after, True

@@ -25,7 +25,7 @@ Edit = tuple[list[int], list[int]]
 
 
 class Timeline:
-    def __init__(self, problem: Stages, keys: Iterable[int] | None = None) -> None:
+    def __init__(self, problem: Stages) -> None:
         self.problem = problem
         self.stages = problem.stages
         self.size = problem.graph.footprint
@@ -52,7 +52,7 @@ class Timeline:
         self._stale_stages: set[int] = set()
         for buffer in problem.results:
             self.uses[buffer].append(n * n)
-        self.restore((list(range(0, n * n, n + 1) if keys is None else keys), []), undo=False)
+        self._apply(range(0, n * n, n + 1), [])
 
     def keys(self) -> list[int]:
         keys = list(chain.from_iterable(self.runs))
@@ -106,14 +106,17 @@ class Timeline:
             and self.deaths[buffer][run - 1] > key
         ]
 
+    def peak(self) -> int:
+        return int(self.profile().max(initial=0))
+
     def become(self, keys: list[int]) -> None:
         old, new = set(self.keys()), set(keys)
-        self.restore((sorted(new - old), sorted(old - new)), undo=False)
+        self._apply(sorted(new - old), sorted(old - new))
 
     def edit(self, add: list[int], remove: list[int]) -> Edit:
         """Add and remove runs, then drop every run that is left without a user."""
         add, remove = list(add), [self.marked(key) for key in remove]
-        self.restore((add, remove), undo=False)
+        self._apply(add, remove)
         suspects = [max(key, ~key) % self.n for key in add]
         for key in remove:
             suspects += self.suppliers(key)
@@ -128,9 +131,10 @@ class Timeline:
                 suspects += self.suppliers(key)
         return add, remove
 
-    def restore(self, edit: Edit, undo: bool = True) -> None:
-        """Take back an edit, or with `undo=False` apply it exactly."""
-        add, remove = edit[::-1] if undo else edit
+    def undo(self, edit: Edit) -> None:
+        self._apply(*edit[::-1])
+
+    def _apply(self, add: Iterable[int], remove: Iterable[int]) -> None:
         for key in remove:
             self._change(key, -1)
         for key in add:

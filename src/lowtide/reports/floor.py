@@ -50,8 +50,14 @@ def budget_error(
         remedies.insert(0, "fewer cut points, which are always kept")
     if resident > min(budget, minimum / 2):
         remedies[:0] = ["an optimizer with less state (such as SGD)", "frozen or smaller layers"]
+    return too_small("This step", budget, minimum, parts, remedies)
+
+
+def too_small(
+    subject: str, budget: int, minimum: int, parts: list[str], remedies: list[str]
+) -> BudgetError:
     message = (
-        f"This step cannot run in {format_bytes(budget)}. The smallest budget that works is "
+        f"{subject} cannot run in {format_bytes(budget)}. The smallest budget that works is "
         f'{minimum} bytes; "{_rounded_up(minimum)}" would do. That floor is (estimated):\n'
         + "".join(f"  - {part}\n" for part in parts)
         + f"To lower it, try {', '.join(remedies[:-1])} or {remedies[-1]}."

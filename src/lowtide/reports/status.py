@@ -2,7 +2,7 @@
 
 from lowtide.budget import format_bytes
 from lowtide.graph import Graph
-from lowtide.notices import Warner
+from lowtide.notices import Warner, say
 from lowtide.planning.ladder import Plan
 from lowtide.planning.planner import Planner
 
@@ -42,3 +42,13 @@ def warn_of_idle_requests(warn: Warner, planner: Planner, plan: Plan | None) -> 
         )
     else:
         warn("swap", "swapping saves nothing: no large array waits for the backward pass.")
+
+
+def announce_once(
+    warn: Warner, planner: Planner, plan: Plan, limit: int | None, outside: int
+) -> None:
+    """`outside` bytes are no part of the budget."""
+    if plan.saves and warn.is_first("plan"):
+        peaks = planner.plain_peak - outside, plan.peak - outside
+        shown = None if limit is None else limit - outside
+        say(headline(*peaks, shown, means_of(plan), plan.extra_time(planner.graph)))

@@ -44,10 +44,13 @@ def records(lines: Iterable[str], delimiter: str, before: int, label: str) -> It
     """Blank lines are left out. `before` is the number of lines that came before these."""
     if delimiter == SPACES:
         lines = (" ".join(line.split()) for line in lines)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    latest = ""
+    reader = csv.reader(
+        (latest := line for line in lines), delimiter=delimiter, skipinitialspace=True
+    )
     try:
         for cells in reader:
-            if len(cells) > 1 or any(cell.strip() for cell in cells):
+            if len(cells) > 1 or latest.strip():
                 yield before + reader.line_num, [cell.strip() for cell in cells]
     except csv.Error as error:
         raise ValueError(
@@ -83,6 +86,8 @@ def sniff(lines: Sequence[str], label: str, reading: Reading) -> Layout:
     rows = [cells for _, cells in (*header, *body) if used_width(cells) <= width]
     # A spreadsheet pads a table with empty columns on either side.
     first = min(next(place for place, cell in enumerate(cells) if cell) for cells in rows)
+    if header and header[0][1][first:][:1] == [""]:  # pandas and R leave their index unnamed
+        first += 1
     places = range(first, max(map(used_width, rows)))
     names = None
     if header:
@@ -123,10 +128,12 @@ def _delimiter(lines: Sequence[str], label: str) -> str:
         if not rows or _usual(map(len, rows)) == 1:
             return 0, False
         split = (cell for cells in rows if len(cells) > 1 for cell in cells)
-        return sum(len(cell) for cell in split if _is_number(cell)), True
+        return sum(len(cell.rstrip(",")) for cell in split if _is_number(cell)), True
 
     scores = {delimiter: score(delimiter) for delimiter in _DELIMITERS}
     best = max(scores, key=scores.__getitem__)
+    if best == SPACES and scores["\t"][0]:  # blanks would also split a text such as "Sample 12"
+        return "\t"
     return best if scores[best][1] else ","
 
 
@@ -162,20 +169,33 @@ def _counting(count: int) -> list[str]:
 
 
 def _may_be_labels(cells: list[str], rest: list[Record]) -> bool:
-    """Rising whole numbers above fractions, such as years, or the 0, 1, 2 that pandas writes."""
+    """Numbers beside a name; sorted whole ones above fractions; or the 0, 1, 2 of pandas."""
     if cells == _counting(max(2, len(cells))):
+        return True
+    if any(map(_is_number, cells)) and any(
+        _is_word_above_numbers(place, cell, rest) for place, cell in enumerate(cells)
+    ):
         return True
     numbers = [(place, cell) for place, cell in enumerate(cells) if _is_number(cell)]
     return (
         len(numbers) > 2
         and all(_WHOLE.fullmatch(cell) for _, cell in numbers)
-        and all(int(a) < int(b) for (_, a), (_, b) in pairwise(numbers))
+        and {_sign(int(b) - int(a)) for (_, a), (_, b) in pairwise(numbers)} in ({1}, {-1})
         and bool(rest)
         and not any(
             all(_WHOLE.fullmatch(row[place]) for place, _ in numbers if place < len(row))
             for _, row in rest
         )
     )
+
+
+def _is_word_above_numbers(place: int, cell: str, rest: list[Record]) -> bool:
+    below = [cells[place] if place < len(cells) else "" for _, cells in rest]
+    return bool(cell and below) and not _is_number(cell) and all(map(_is_number, below))
+
+
+def _sign(number: int) -> int:
+    return (number > 0) - (number < 0)
 
 
 def _decimal(body: list[Record], chosen: list[int], delimiter: str, label: str) -> str:

@@ -5,9 +5,10 @@ forgives what is harmless, and otherwise names the line and the column.
 """
 
 import json
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
@@ -40,6 +41,7 @@ def open_csv(path: Path, reading: Reading) -> Source:
         with _opened(path, encoding) as file:
             line, row = sum(1 for _ in islice(file, layout.skipped)), 0
             while lines := _block(file):
+                _check_closed(lines, layout, label, line)
                 values = _quickly(lines, layout)
                 if values is None:
                     values = _carefully(lines, layout, label, line, row, warn)
@@ -91,6 +93,18 @@ def _block(file: TextIO) -> list[str]:
     return lines
 
 
+def _check_closed(lines: list[str], layout: Layout, label: str, before: int) -> None:
+    """A quotation that stays open would swallow the rows below it."""
+    if sum(line.count('"') for line in lines) % 2 == 0:
+        return
+    found = csv_layout.records([*lines, "\n", "end"], layout.delimiter, before, label)
+    (line, _), (_, last) = deque(chain([(before, [""])], found), maxlen=2)
+    if last != ["end"]:
+        raise ValueError(
+            f"{label}: a quotation mark on line {line + 1} is not closed. Close or remove it."
+        )
+
+
 def _quickly(lines: list[str], layout: Layout) -> np.ndarray | None:
     arrow, csv = require("pyarrow", "files"), require("pyarrow.csv", "files")
     if layout.delimiter == SPACES:
@@ -130,8 +144,8 @@ def _carefully(
         where = f"row {done + len(rows) + 1} (line {line})"
         if not csv_layout.used_width(cells) <= layout.used <= len(cells):
             raise ValueError(
-                f"{label}: {where} has {len(cells)} column(s) where the others have {layout.width}, "
-                f"so column {min(len(cells), layout.used) + 1} is "
+                f"{label}: {where} has {len(cells)} column(s) where the others have "
+                f"{layout.width}, so column {min(len(cells), layout.used) + 1} is "
                 f"{'missing' if len(cells) < layout.used else 'one too many'}. Correct the row, "
                 f"or if it is a title, pass {flag('skip_rows')}."
             )

@@ -1,15 +1,15 @@
 """`lowtide.input_gradients`."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lowtide import structure
 from lowtide.budget import BudgetLike, parse_budget
-from lowtide.errors import LowtideWarning, UnsupportedError
+from lowtide.errors import UnsupportedError
 from lowtide.models import inference
+from lowtide.notices import caution
 from lowtide.sensitivity import lazy, sizing
 from lowtide.sensitivity.columns import Names, Reading, flag
 from lowtide.sensitivity.formats import format_of
@@ -77,7 +77,7 @@ def input_gradients(
     if not any(step.connected):
         if out is not None:
             raise ValueError(f"There is nothing to write: {NO_GRADIENT}")
-        _warn(NO_GRADIENT)
+        caution(NO_GRADIENT)
         if not step.layout.results:
             return step.nested([])
     if is_lazy:
@@ -87,7 +87,7 @@ def input_gradients(
     else:
         tally = job.to_files(files_for(step, targets))
     for complaint in tally.complaints():
-        _warn(complaint)
+        caution(complaint)
     return step.nested(results) if targets is None else targets
 
 
@@ -148,7 +148,3 @@ def files_for(step: Step, targets: Any) -> list[Path]:
 def _by_path(nested: Any) -> dict[str, Any]:
     pairs = zip(structure.paths(nested), structure.flatten(nested)[0], strict=True)
     return {path: leaf for path, leaf in pairs if leaf is not None}
-
-
-def _warn(message: str) -> None:
-    warnings.warn(f"lowtide: {message}", LowtideWarning, stacklevel=3)

@@ -10,8 +10,8 @@ import xxhash
 
 from lowtide.notices import say
 from lowtide.sensitivity import pipeline
-from lowtide.sensitivity.arrays import labelled
 from lowtide.sensitivity.formats import Raw, format_of
+from lowtide.sensitivity.frames import labelled
 from lowtide.sensitivity.pipeline import Batch, Batches
 from lowtide.sensitivity.resume import Record
 from lowtide.sensitivity.sinks import Arrays, Files

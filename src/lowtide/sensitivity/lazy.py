@@ -5,17 +5,17 @@ Workers get the traced step and its weights, not the model, so they need none of
 
 import threading
 import uuid
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from lowtide.errors import LowtideWarning
+from lowtide.backends import gradient_protocol
 from lowtide.extras import require
 from lowtide.models import inference
-from lowtide.sensitivity import pipeline, protocol
+from lowtide.notices import caution
+from lowtide.sensitivity import pipeline
 from lowtide.sensitivity.columns import Reading
 from lowtide.sensitivity.step import Layout, Runner, Step
 from lowtide.sensitivity.tally import Tally, not_finite
@@ -77,14 +77,14 @@ def _block_gradients(parcel: _Parcel, *parts: np.ndarray) -> list[np.ndarray]:
             for result, block in zip(results, blocks, strict=True):
                 result[rows] = block
     for complaint in tally.complaints():
-        warnings.warn(f"lowtide: in one block, {complaint}", LowtideWarning, stacklevel=1)
+        caution(f"in one block, {complaint}")
     return results
 
 
 def _runner(parcel: _Parcel) -> Runner:
     runner = _loaded.pop(parcel.key, None)
     if runner is None:
-        run = protocol.load(parcel.framework).thaw(parcel.frozen)
+        run = gradient_protocol.load(parcel.framework).thaw(parcel.frozen)
         runner = Runner(parcel.layout, lambda rows: run, parcel.rows)
     _loaded[parcel.key] = runner
     for key in list(_loaded)[:-_KEPT]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lowtide import structure
+from lowtide.models.kinds import shape_of
 
 Choice = int | str | tuple[int | str, ...] | Callable[[Any], Any] | None
 
@@ -73,7 +74,7 @@ def row_shapes(picked: Any, rows: int) -> list[tuple[int, ...]]:
                 f"The output{path} is of type {dtype}, which has no gradient. Pick floating-point "
                 "values with output=, such as a score in place of its argmax."
             )
-        shape = tuple(tensor.shape)
+        shape = shape_of(tensor)
         if not shape or shape[0] not in (rows, None):
             raise ValueError(
                 f"The output{path} has shape {shape} for a batch of {rows} rows, so it has no "

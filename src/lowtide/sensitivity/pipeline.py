@@ -1,7 +1,6 @@
 """Reads, computes and writes at the same time."""
 
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import numpy as np
 import xxhash
 from tqdm import tqdm
 
-from lowtide.errors import LowtideWarning
+from lowtide.notices import caution
 from lowtide.sensitivity.rows import Cursor, Source
 from lowtide.sensitivity.step import Runner
 from lowtide.sensitivity.tally import not_finite
@@ -93,12 +92,11 @@ def _check_independent(runner: Runner, batch: Batch, first: list[np.ndarray]) ->
             for one, other in zip(first, again, strict=True)
         )
     if differs:
-        warnings.warn(
-            "lowtide: a row's gradient changes with the other rows of its batch or from run to "
+        caution(
+            "a row's gradient changes with the other rows of its batch or from run to "
             "run, so these results depend on the batch size. Look for a layer that is called with "
             "training=True, a random draw, or a reduction over the first axis.",
-            LowtideWarning,
-            stacklevel=5,
+            5,
         )
 
 

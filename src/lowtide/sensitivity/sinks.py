@@ -49,7 +49,7 @@ class Arrays:
             array.resize((rows, *array.shape[1:]), refcheck=False)  # in place; it has no views
 
     def _check_room(self, rows: int) -> None:
-        needed, free = rows * self._row_bytes, int(host.free_bytes() * host.AUTO_SHARE)
+        needed, free = rows * self._row_bytes, host.available()
         if needed > free:
             raise BudgetError(
                 f"The gradients of {rows:,} rows take {format_bytes(needed)}, and memory has room "
@@ -159,7 +159,8 @@ class Files:
             whole.append(_converted(path) if kind.is_converted else _part_of(path))
             with whole[-1].open("rb+") as file:
                 os.fsync(file.fileno())
-        for path, file_path in zip(self._paths, whole, strict=True):
+        for path, stream, file_path in zip(self._paths, self._streams, whole, strict=True):
+            _let_go(stream)
             os.replace(file_path, path)
             _part_of(path).unlink(missing_ok=True)
         self._latest = None
@@ -180,9 +181,10 @@ class Files:
             with suppress(OSError):  # the disk may be full; the last record still holds
                 self._save(self._latest)
         for path, stream in zip(self._paths, self._streams, strict=True):
-            if _is_at(stream, _part_of(path)):
+            if not stream.closed and _is_at(stream, _part_of(path)):
                 _converted(path).unlink(missing_ok=True)
                 if not (self.has_leftovers and _size(stream)):
+                    _let_go(stream)
                     _part_of(path).unlink()
 
 
@@ -204,6 +206,12 @@ def _size(stream: BinaryIO) -> int:
 
 def _is_at(stream: BinaryIO, path: Path) -> bool:
     return path.exists() and os.path.samestat(os.fstat(stream.fileno()), path.stat())
+
+
+def _let_go(stream: BinaryIO) -> None:
+    """Windows moves no file that is open. Elsewhere it stays open, for its lock."""
+    if sys.platform == "win32":
+        stream.close()
 
 
 def _locked(path: Path) -> BinaryIO:

@@ -4,7 +4,7 @@ from functools import cache
 
 from lowtide.budget import Budget, format_bytes
 from lowtide.errors import BudgetError
-from lowtide.models import inference
+from lowtide.models.kinds import weight_bytes
 from lowtide.sensitivity.step import Step
 
 _MIB = 2**20
@@ -43,7 +43,7 @@ def batch_rows(step: Step, budget: Budget, asked: int | None) -> int:
         limit = int(budget.amount * peak(rows) / rows * max(1, step.source.about))
     if on_host and not asked:
         # Each batch reads all the weights, so a model with many needs larger batches.
-        ample = max(_AMPLE_BYTES, 2 * inference.weights_size(step.model))
+        ample = max(_AMPLE_BYTES, 2 * weight_bytes(step.model.weights))
         ceiling = peak(rows)
         if ceiling > ample:
             rows = min(rows, max(_FEW_ROWS, _power_of_two(rows * ample / ceiling)))

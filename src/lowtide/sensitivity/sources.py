@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lowtide import structure
-from lowtide.sensitivity import arrays, csv_rows, files, tf_data
+from lowtide.sensitivity import arrays, csv_rows, files, frames, tf_data
 from lowtide.sensitivity.columns import Reading
 from lowtide.sensitivity.rows import Chunks, Cursor, Source
 
@@ -57,7 +57,7 @@ def _open(data: Any, label: str, reading: Reading) -> Source:
         path = checked_file(data)
         return replace(_READERS[path.suffix.lower()](path, reading), files=[path])
     if is_instance(data, "pandas", "DataFrame") or is_instance(data, "pandas", "Series"):
-        return arrays.open_pandas(data, label, reading)
+        return frames.open_pandas(data, label, reading)
     if not all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__", "__array__")):
         raise TypeError(
             f"{label} is a {type(data).__name__}. Give an array, a pandas frame, a "

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from lowtide import structure
+from lowtide.backends import gradient_protocol
+from lowtide.backends.gradient_protocol import Program, Run, Shape
 from lowtide.models import inference
 from lowtide.notices import say
-from lowtide.sensitivity import inputs, outputs, protocol
-from lowtide.sensitivity.protocol import Program, Run, Shape
+from lowtide.sensitivity import inputs, outputs
 from lowtide.sensitivity.rows import Source
 
 # Backward passes for each forward pass. More would save little, and cost memory and tracing.
@@ -53,7 +54,7 @@ class Layout:
 class Step:
     def __init__(self, model: Any, source: Source, choice: outputs.Choice, sessions: Any) -> None:
         self.model, self.source = model, source
-        self.framework = protocol.load(inference.framework(model))
+        self.framework = gradient_protocol.load(inference.framework(model))
         self._choice, self._sessions = choice, sessions
         self._feed = inputs.match(model, source)
         self._programs: dict[int | None, Program] = {}

@@ -2,12 +2,14 @@
 
 import importlib
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from lowtide import backends, structure
 from lowtide.models import inference
+from lowtide.notices import caution
 from lowtide.sensitivity.rows import Chunks, Part, Source, checked_type
 
 _ENDLESS = -1
@@ -31,6 +33,11 @@ def open_dataset(dataset: Any, model: Any, sessions: Sequence[Any]) -> Source:
     is_batched = ranks != sorted(len(each.shape) for each in declared) or any(
         spec.shape.rank is None or spec.shape.as_list() == [None] for spec in specs
     )
+    if not declared and all(spec.shape.rank and spec.shape.as_list()[0] for spec in specs):
+        caution(
+            "the model declares no inputs, so the first axis of the dataset's elements is taken "
+            "for the batch. If each element is one row, add .batch(1024)."
+        )
     module = importlib.import_module(f"{backends.__name__}.tensorflow.datasets")
     elements, count = module.reader(dataset, is_batched and all(ranks), sessions)
     if count == _ENDLESS:
@@ -44,7 +51,9 @@ def open_dataset(dataset: Any, model: Any, sessions: Sequence[Any]) -> Source:
         by_path = dict(zip(structure.paths(found), structure.flatten(found)[0], strict=True))
         return [np.asarray(by_path[path]) for path in paths]
 
-    first = next(map(leaves, elements()), None)
+    peeked = map(leaves, elements())
+    first = next(peeked, None)
+    unread = [chain([first], peeked)] if first else []  # a generator may have only one pass
     shapes = (
         [array.shape[1:] for array in first]
         if first
@@ -52,7 +61,7 @@ def open_dataset(dataset: Any, model: Any, sessions: Sequence[Any]) -> Source:
     )
 
     def read(size: int) -> Chunks:
-        for arrays in map(leaves, elements()):
+        for arrays in unread.pop() if unread else map(leaves, elements()):
             if (found := [array.shape[1:] for array in arrays]) != shapes:
                 raise ValueError(
                     f"The dataset's rows change shape, from {shapes} to {found}, so their "

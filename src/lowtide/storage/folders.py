@@ -4,7 +4,6 @@ import os
 import shutil
 import tempfile
 import time
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +11,8 @@ import psutil
 import xxhash
 
 from lowtide.budget import format_bytes
-from lowtide.errors import LowtideWarning, SwapError
+from lowtide.errors import SwapError
+from lowtide.notices import caution
 
 _IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
 _PROBE_BLOCKS, _PROBE_BLOCK = 32, 2**20
@@ -50,11 +50,9 @@ def checked_folder(folder: str) -> str:
     except OSError as error:
         raise unwritable(str(path), error) from error
     if is_in_memory(str(path)):
-        warnings.warn(
-            f"lowtide: the swap folder {str(path)!r} is held in RAM (tmpfs), so swapping there "
-            "saves none. Give a folder on a disk.",
-            LowtideWarning,
-            stacklevel=2,
+        caution(
+            f"the swap folder {str(path)!r} is held in RAM (tmpfs), so swapping there "
+            "saves none. Give a folder on a disk."
         )
     return str(path)
 

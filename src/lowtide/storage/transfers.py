@@ -14,7 +14,7 @@ import numpy as np
 
 from lowtide.storage.swap_file import Block, SwapFile
 
-_ALIGNMENT = 64
+ALIGNMENT = 64  # the frameworks wrap an array that is aligned, and copy any other
 
 
 @dataclass
@@ -75,8 +75,8 @@ def settle() -> None:
 def aligned_array(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """Uninitialised memory that a framework takes over without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
     return np.ndarray(shape, dtype, memory.data, start)
 
 

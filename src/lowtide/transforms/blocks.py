@@ -4,10 +4,10 @@ import sys
 
 from lowtide.backends.protocol import Backend, Planning
 from lowtide.graph import Graph
-from lowtide.notices import Warner, say
+from lowtide.notices import Warner
 from lowtide.planning.ladder import Plan
 from lowtide.reports.floor import budget_error
-from lowtide.reports.status import headline, means_of, warn_of_idle_requests
+from lowtide.reports.status import announce_once, warn_of_idle_requests
 from lowtide.transforms.decision import check_disk, plan_within, planner_for, smallest_plan
 from lowtide.transforms.options import Options
 
@@ -19,7 +19,7 @@ def planning_for(backend: Backend, options: Options, warn: Warner, strict: bool 
         planner, budget = planner_for(backend, graph, options, warn), options.budget
         outside, plain = graph.resident, planner.plain_peak - graph.resident
         if budget.kind in ("bytes", "share"):
-            limit = outside + int(budget.amount * (plain if budget.kind == "share" else 1))
+            limit = outside + budget.in_bytes(plain)
         elif budget.kind == "min":
             limit = smallest_plan(planner).peak
         else:
@@ -29,9 +29,8 @@ def planning_for(backend: Backend, options: Options, warn: Warner, strict: bool 
             raise budget_error(planner, limit, plan.peak, outside)
         check_disk(plan, options.swap)
         warn_of_idle_requests(warn, planner, plan)
-        if strict and plan.saves and warn.is_first("plan"):
-            shown = None if budget.kind == "none" else limit - outside
-            say(headline(plain, plan.peak - outside, shown, means_of(plan), plan.extra_time(graph)))
+        if strict:
+            announce_once(warn, planner, plan, None if budget.kind == "none" else limit, outside)
         return plan, plan.peak
 
     return plan_for

@@ -165,7 +165,7 @@ def bytes_allowed(
         return None
     if budget.kind == "auto":
         return max(1, granted, backend.available(graph.resident))
-    return max(1, granted, int(budget.amount * (plain_peak if budget.kind == "share" else 1)))
+    return max(1, granted, budget.in_bytes(plain_peak))
 
 
 def plan_within(planner: Planner, limit: int) -> Plan | None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, overload
 
 from lowtide import backends
-from lowtide.backends.protocol import Backend, Call, Trace
+from lowtide.backends.protocol import Backend, Call, Program, Tensor, Trace
 from lowtide.backends.tracing import unconverted
 from lowtide.budget import BudgetLike, format_bytes
 from lowtide.notices import Warner, say
@@ -41,7 +41,7 @@ class PlannedFunction:
         backend: Backend | None = None,
         donate: Sequence[int] = (),
     ) -> None:
-        keep_wrapped(functools.update_wrapper(self, fn, updated=()))
+        prevent_unwrapping(functools.update_wrapper(self, fn, updated=()))
         self.fn, self.options = fn, options
         self.plans: Plans[Entry] = Plans()
         self._backend, self._donate = backend, donate
@@ -97,7 +97,7 @@ class PlannedFunction:
                 program = backend.any_size(
                     self.fn, call, self.plans.next_stream(), self.options.xla
                 )
-            self.plans.add(call, Entry(program))
+            self.plans.add(call, Entry(functools.partial(_as_planned, program)))
         return self.plans.get(call)
 
     def _add_plan(self, backend: Backend, call: Call) -> Entry:
@@ -158,7 +158,13 @@ class PlannedFunction:
         return result
 
 
-def keep_wrapped(wrapper: Callable[..., Any]) -> Callable[..., Any]:
+def _as_planned(program: Program, tensors: Sequence[Tensor]) -> Any:
+    """A program for any size may be traced again as it meets a new one."""
+    with planning():
+        return program(tensors)
+
+
+def prevent_unwrapping(wrapper: Callable[..., Any]) -> Callable[..., Any]:
     """tf.function replaces any argument that has `__wrapped__` with what it wraps."""
     with suppress(ValueError):  # some built-ins have none
         vars(wrapper)["__signature__"] = inspect.signature(wrapper)

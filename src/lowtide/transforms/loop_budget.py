@@ -1,16 +1,14 @@
 """Chooses a loop's plan from what the user asked for."""
 
-import math
 import sys
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from lowtide.backends.protocol import HOST
 from lowtide.budget import Budget, format_bytes
-from lowtide.errors import BudgetError, LowtideWarning
-from lowtide.notices import say
+from lowtide.errors import BudgetError
+from lowtide.notices import caution, say
 from lowtide.planning.loops import (
     MOST_REPEATS,
     Footprint,
@@ -20,6 +18,7 @@ from lowtide.planning.loops import (
     plan_within,
 )
 from lowtide.planning.pool import most_charged, surely_within
+from lowtide.reports.floor import too_small
 from lowtide.storage.folders import check_room
 
 
@@ -56,8 +55,8 @@ class LoopBudget:
         if self.swap not in (None, HOST) and plan.snapshots:
             check_room(str(self.swap), (plan.snapshots + 1) * state)
         if footprint.guesses and self.budget.kind in ("bytes", "share"):
-            message = f"lowtide: the peak of this scan rests on {footprint.guesses[0]}."
-            warnings.warn(message, LowtideWarning, stacklevel=2)
+            message = f"the peak of this scan rests on {footprint.guesses[0]}."
+            caution(message)
         if plan.runs > length and not self.quiet:
             _say_once(
                 f"scan of {length:,} steps: estimated peak {format_bytes(plain)} -> "
@@ -66,9 +65,9 @@ class LoopBudget:
         return plan
 
     def _limit(self, length: int, footprint: Footprint, plain: int) -> int:
-        kind, amount = self.budget.kind, self.budget.amount
+        kind = self.budget.kind
         if kind in ("bytes", "share"):
-            return int(amount * (plain if kind == "share" else 1))
+            return self.budget.in_bytes(plain)
         if kind == "auto" and self.repeats is None:
             return max(1, min(self.caps))
         if kind == "none" or self.snapshots:
@@ -79,17 +78,12 @@ class LoopBudget:
         remedies = ["a smaller batch", "a smaller y, such as each step's loss"]
         if self.snapshots or not self.swap:
             remedies.append("fewer snapshots" if self.snapshots else 'swap="disk"')
-        return BudgetError(
-            f"This scan of {length:,} steps cannot run in {format_bytes(limit)}. The smallest "
-            f'budget that works is {least} bytes; "{math.ceil(least / 1024)} KiB" would do. '
-            "That floor is (estimated):\n"
-            f"  - {format_bytes(footprint.visible)} of stacked results and gradients\n"
-            f"  - {format_bytes(footprint.working)} to run and reverse one step\n"
-            f"  - {format_bytes(least - footprint.fixed)} of snapshots and taped steps\n"
-            f"To lower it, try {', '.join(remedies[:-1])} or {remedies[-1]}.",
-            limit,
-            least,
-        )
+        parts = [
+            f"{format_bytes(footprint.visible)} of stacked results and gradients",
+            f"{format_bytes(footprint.working)} to run and reverse one step",
+            f"{format_bytes(least - footprint.fixed)} of snapshots and taped steps",
+        ]
+        return too_small(f"This scan of {length:,} steps", limit, least, parts, remedies)
 
 
 _say_once = lru_cache(maxsize=256)(say)

@@ -19,8 +19,8 @@ class Measurement:
     """Sizes are in bytes. The figures are final once the block has ended."""
 
     source: str
-    """One of "allocator"; "process" where only the operating system's figures exist; or "upper bound"
-    where the block stayed under an earlier peak that cannot be reset, which `peak` then is."""
+    """Where the figures come from: "allocator"; "process", which is the operating system's; or
+    "upper bound", if the block stayed under an earlier peak that cannot be reset."""
     start: int
     """In tensors when the block began."""
     peak: int

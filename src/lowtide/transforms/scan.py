@@ -4,7 +4,6 @@ Containers come in dicts whose keys are their names, for error messages.
 """
 
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 from lowtide import structure
 from lowtide.backends.protocol import HOST, Backend, Loop, Loops, Tensor
 from lowtide.budget import Budget
-from lowtide.errors import LowtideWarning
+from lowtide.notices import caution
 from lowtide.transforms.loop_budget import LoopBudget
 from lowtide.transforms.options import HOST_SAVES_NOTHING, Options, check_count
 from lowtide.transforms.pressure import allowed_repeats, collecting_caps
@@ -48,7 +47,7 @@ def scan(
 
     swap = options.swap
     if saves_nothing := swap == HOST and backend.is_on_host():
-        warnings.warn(f"lowtide: {HOST_SAVES_NOTHING}", LowtideWarning, stacklevel=3)
+        caution(HOST_SAVES_NOTHING, 3)
     auto = options.budget.kind == "auto"
     repeats = allowed_repeats() if auto else None
     caps += [backend.available(0)] if auto and repeats is None else []

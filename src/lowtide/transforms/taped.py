@@ -9,11 +9,15 @@ from functools import cached_property
 from typing import Any
 
 from lowtide.backends.protocol import Backend, Call, Halves, HalvesProgram, Tapes, Tensor, Traceable
-from lowtide.notices import Warner, say
+from lowtide.notices import Warner
 from lowtide.planning.ladder import Plan
 from lowtide.planning.planner import Planner
 from lowtide.reports.floor import budget_error
-from lowtide.reports.status import headline, means_of, warn_of_guesses, warn_of_idle_requests
+from lowtide.reports.status import (
+    announce_once,
+    warn_of_guesses,
+    warn_of_idle_requests,
+)
 from lowtide.transforms.decision import check_disk, plan_within, planner_for, smallest_plan
 from lowtide.transforms.ledger import Holding, Ledger
 from lowtide.transforms.options import Options
@@ -196,10 +200,8 @@ class TapedCalls:
             if known[0] is plan:
                 return known
         warn_of_idle_requests(self._warn, planner, plan)
-        if plan.saves and self._warn.is_first("plan"):
-            shown = None if self._options.budget.kind == "none" else limit - outside
-            peaks = planner.plain_peak - outside, plan.peak - outside
-            say(headline(*peaks, shown, means_of(plan), plan.extra_time(graph)))
+        shown = None if self._options.budget.kind == "none" else limit
+        announce_once(self._warn, planner, plan, shown, outside)
         traced.programs.append((plan, self._emit(traced.halves, plan)))
         return traced.programs[-1]
 

@@ -120,15 +120,20 @@ class _Halves:
         tickets: dict[int, Any],
         live: Collection[int],
     ) -> Any:
-        """XLA frees each array after its last use, so only the order is to be kept."""
+        """Under jax.jit, XLA frees each array after its last use. Elsewhere Python does."""
         for step in steps:
             if isinstance(step, Segment):
                 operands = [values[value] for value in step.inputs]
                 token, made = gates.gated(token, partial(self._run, step, live), operands)
                 values.update(zip(step.outputs, made, strict=True))
+                del operands, made
+                for value in step.dropped:
+                    values.pop(value, None)
                 continue
             action, value = step
-            if action == "swap_out":
+            if action == "free":
+                values.pop(value, None)
+            elif action == "swap_out":
                 self._parking[value] = Parking(str(self._swap), [values[value]])
                 (tickets[value],) = self._parking[value].put([values[value]])
                 token &= tickets[value] >= 0

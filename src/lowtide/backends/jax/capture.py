@@ -1,7 +1,6 @@
 """Traces a function, and turns the trace into programs."""
 
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,10 +17,10 @@ from lowtide.backends.jax.equations import Flat, flatten, size_of
 from lowtide.backends.jax.lowering import equation_for, lower, rates_of
 from lowtide.backends.protocol import Call, Program, Variable
 from lowtide.backends.tracing import trace_error
-from lowtide.errors import LowtideWarning
 from lowtide.graph import Graph
 from lowtide.graph.donation import with_donations
 from lowtide.graph.rewrites import shared_concatenations
+from lowtide.notices import caution
 from lowtide.planning.ladder import Plan
 from lowtide.planning.segments import Segment, Segmenter
 
@@ -37,19 +36,27 @@ def trace(
     A `repeatable` one is run several times on the same arrays, and so donates none.
     """
     if call.symbolic:
-        warnings.warn(
-            "lowtide: the budget is not kept inside jax.jit, grad, vmap, disable_jit or "
+        caution(
+            "the budget is not kept inside jax.jit, grad, vmap, disable_jit or "
             "another lowtide.function, which decide the order themselves. Give "
-            "lowtide.function the whole step, gradients included, and call it directly.",
-            LowtideWarning,
-            stacklevel=2,
+            "lowtide.function the whole step, gradients included, and call it directly."
         )
         return Inlined(fn, call)
 
     closed, results = jaxpr_of(Inlined(fn, call).run, call.tensors)
+    if any(map(_names_shardings, closed.eqns)):
+        caution(
+            "a plan cannot follow the in_shardings and out_shardings of a jax.jit inside it. "
+            "Place the arguments with jax.device_put, and use with_sharding_constraint."
+        )
     flat = flatten(closed, call.donated)
     flat.donated *= not repeatable
     return Trace(flat, jax.tree.structure(results), call.tensors)
+
+
+def _names_shardings(eqn: Any) -> bool:
+    given = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    return eqn.primitive.name == "jit" and any(isinstance(s, jax.NamedSharding) for s in given)
 
 
 def jaxpr_of(fn: Callable[..., Any], *examples: Any) -> tuple[Any, Any]:
@@ -103,7 +110,8 @@ class Trace:
         return self._placing(lambda arrays: structure.unflatten(run(*arrays, *constants)))
 
     def emit(self, plan: Plan, limit: int, stream: int, swap: str | None) -> Program:
-        run = emit(self._flat, self._segmenter.steps(plan, limit), self._compile, swap)
+        steps = self._segmenter.steps(plan, limit)
+        run = emit(self._flat, self._successors, steps, self._compile, swap)
         structure = self._structure
         return self._placing(lambda arrays: structure.unflatten(run(arrays)))
 
@@ -114,7 +122,7 @@ class Trace:
             return program
         return lambda arrays: program(
             [
-                x if x.committed else jax.device_put(x, s)
+                x if getattr(x, "committed", False) else jax.device_put(x, s)
                 for x, s in zip(arrays, shardings, strict=True)
             ]
         )

@@ -13,8 +13,6 @@ from lowtide.errors import UnsupportedError
 Device = Any
 Sharding = Any
 
-# A pool cannot be filled to the brim: its free memory ends up in pieces.
-_POOL_SHARE = 0.8
 
 _live_arrays: Callable[[], list[jax.Array]] = jax.live_arrays
 
@@ -23,7 +21,7 @@ def current(arrays: Iterable[jax.Array] = ()) -> Device:
     """Where jax.jit would run on `arrays`: where they are committed, or else the default."""
     devices = {device for array in _committed(arrays) for device in array.devices()}
     with jax.core.eval_context():
-        return min(devices, key=lambda device: device.id) if devices else jnp.zeros(()).device
+        return min(devices or jnp.zeros(()).devices(), key=lambda device: device.id)
 
 
 def shardings(arrays: Sequence[jax.Array]) -> list[Sharding]:
@@ -49,9 +47,9 @@ def available(resident: int) -> int:
     """The bytes that a step may use in all, `resident` of which it already holds."""
     stats = current().memory_stats()
     if not stats or "bytes_limit" not in stats:
-        return resident + int(host.free_bytes() * host.AUTO_SHARE)
+        return resident + host.available()
     room = stats["bytes_limit"] - max(stats["bytes_in_use"], resident)
-    return resident + max(0, int(room * _POOL_SHARE))
+    return resident + max(0, int(room * host.POOL_SHARE))
 
 
 def usage() -> Usage | None:

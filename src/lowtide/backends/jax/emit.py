@@ -1,7 +1,7 @@
 """Runs a schedule as a row of separately compiled segments."""
 
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 import jax
@@ -9,12 +9,14 @@ import jax
 from lowtide.backends.jax.compiler import Executable
 from lowtide.backends.jax.equations import Flat
 from lowtide.backends.jax.movers import mover_for
+from lowtide.backends.protocol import SALVAGE
 from lowtide.planning.schedule import Step
 from lowtide.planning.segments import Segment
 
 
 def emit(
     flat: Flat,
+    successors: Mapping[int, int],
     steps: Sequence[Segment | Step],
     compile_segment: Callable[[Segment], Executable],
     swap: str | None,
@@ -24,6 +26,9 @@ def emit(
     has_effects = any(equation.source.effects for equation in flat.equations)
     arguments, constants, results = flat.arguments, flat.constants, flat.results
     donated = set(flat.donated).difference(results)
+    # The next call may donate the results, which jax.jit keeps in separate buffers for that.
+    first = {value: place for place, value in reversed(list(enumerate(results)))}
+    doubles = set(range(len(results))).difference(first.values()) if donated else ()
     given_up = _last_uses(steps)
 
     def run(arrays: Sequence[Any]) -> list[Any]:
@@ -31,7 +36,8 @@ def emit(
         kept = {id(values[value]) for value in values if value not in donated}
         ours = {value: values[value] for value in donated if id(values[value]) not in kept}
         _refuse_twice(list(ours.values()))
-        with closing(mover_for(swap, values)) as mover:
+        heirs = {id(array): successors.get(value) for value, array in ours.items()}
+        with closing(mover_for(swap, values)) as mover, _salvaging(heirs, values):
             for step, program, spent in zip(steps, programs, given_up, strict=True):
                 if isinstance(step, Step):
                     getattr(mover, step.action)(step.target)
@@ -42,15 +48,25 @@ def emit(
                     jax.effects_barrier()
                 for value in step.dropped:
                     del values[value]
-                for value in ours.keys() & spent:
-                    ours.pop(value).delete()
                 values.update(zip(step.outputs, made, strict=True))
                 del made
+                for value in ours.keys() & spent:
+                    ours.pop(value).delete()
         for array in ours.values():
             array.delete()
-        return [values[value] for value in results]
+        return [values[v].copy() if i in doubles else values[v] for i, v in enumerate(results)]
 
     return run
+
+
+@contextmanager
+def _salvaging(heirs: Mapping[int, int | None], values: Mapping[Any, Any]) -> Iterator[None]:
+    """An error carries the results that have replaced donated arrays, by the latter's ids."""
+    try:
+        yield
+    except BaseException as error:
+        vars(error)[SALVAGE] = {old: values[new] for old, new in heirs.items() if new in values}
+        raise
 
 
 def _last_uses(steps: Sequence[Segment | Step]) -> list[set[int]]:

@@ -1,4 +1,4 @@
-"""The compiled step behind `input_gradients`, on JAX. See `sensitivity.protocol`."""
+"""The compiled step behind `input_gradients`, on JAX. See `gradient_protocol`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,11 +13,10 @@ import xxhash
 from jax import export
 from jax.extend import core
 
+from lowtide.backends.gradient_protocol import Forward, Run
 from lowtide.backends.jax import backend
 from lowtide.backends.jax.workspace import cpu_workspace
 from lowtide.backends.tracing import trace_error
-
-Run = Callable[[Sequence[np.ndarray], int], list[np.ndarray]]
 
 _spec: Callable[..., Any] = jax.ShapeDtypeStruct
 
@@ -44,7 +43,7 @@ def thaw(step: Frozen) -> Run:
 class Program:
     def __init__(
         self,
-        forward: Callable[[Sequence[Any], Sequence[Any]], tuple[list[Any], int]],
+        forward: Forward,
         state: Sequence[Any],
         inputs: Sequence[tuple[tuple[int | None, ...], np.dtype[Any]]],
         sessions_to_try: Sequence[Any],

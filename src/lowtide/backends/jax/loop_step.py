@@ -8,7 +8,7 @@ from lowtide.backends.jax.compiler import Compiler
 from lowtide.backends.jax.equations import Equation, evaluate, needed, size_of
 from lowtide.backends.jax.gradients import Differentiated
 from lowtide.backends.jax.lowering import is_cheap
-from lowtide.errors import UnsupportedError
+from lowtide.backends.tracing import unrepeatable
 from lowtide.planning.loops import Footprint
 
 _STATES_IN_FLIGHT = 4  # XLA's loops copy what they carry, and so do their gradients
@@ -24,10 +24,7 @@ class Step:
         """The values that a taped step keeps."""
         again = needed(self._early, [*both.results[:carried], *self.saved], effects=False)
         if name := next((e.source.primitive.name for e in again if _is_unrepeatable(e)), None):
-            raise UnsupportedError(
-                f"A step of this loop may run again, but its operation {name} would not do the "
-                "same twice. Do that outside the loop and pass the results in."
-            )
+            raise unrepeatable(name)
 
     def run(self, arguments: Sequence[Any], first: bool, taped: bool) -> tuple[list[Any], ...]:
         """The next carry; y on the `first` run; and what is saved if it is `taped`."""

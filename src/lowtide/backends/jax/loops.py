@@ -72,18 +72,10 @@ def converted(fn: Callable[..., Any]) -> Callable[..., Any]:
     return fn
 
 
-def plain_scan(loop: Loop) -> Scanned:
-    return _scan(loop, None)
-
-
 def scan(loop: Loop, choose: Chooser) -> Scanned:
-    return _scan(loop, choose)
-
-
-def _scan(loop: Loop, choose: Chooser | None) -> Scanned:
     if loop.rows:
         last = partial(blocks.checkpoint, planning=None, swap=None)
-        return in_rows(arrays, loop, partial(_scan, choose=choose), last)
+        return in_rows(arrays, loop, partial(scan, choose=choose), last)
     length = len(loop.xs[0]) if loop.xs else int(loop.length or 0)
     count, items = len(loop.init), [spec_of(x, first_axis=1) for x in loop.xs]
     closed, (carry_like, ys_like) = jaxpr_of(loop.step, list(loop.init), items)
@@ -101,7 +93,7 @@ def _scan(loop: Loop, choose: Chooser | None) -> Scanned:
         return [*carry, *ys]
 
     arguments = [*loop.init, *loop.xs, *closed.consts]
-    if choose is None or not length:
+    if not length:
         results = whole(*arguments)
     else:
         options = replace(loop, step=None, init=(), xs=(), length=length)  # type: ignore[arg-type]

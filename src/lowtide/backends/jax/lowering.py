@@ -63,7 +63,7 @@ def lower(flat: Flat, compiler: Compiler) -> Graph:
         if effect:
             last_effect = (index,)
     return Graph(
-        values=tuple(Value(size_of(a), a.str_short(), dense=is_dense(a)) for a in flat.avals),
+        values=tuple(Value(size_of(a), dense=is_dense(a)) for a in flat.avals),
         ops=tuple(ops),
         inputs=(*flat.arguments, *flat.constants),
         outputs=tuple(dict.fromkeys(flat.results)),

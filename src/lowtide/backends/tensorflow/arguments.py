@@ -61,4 +61,6 @@ def _kind(leaf: Any, part: list[tf.Tensor]) -> Hashable:
     described = (type(leaf), *((tensor.dtype, tensor.shape.rank) for tensor in part))
     if isinstance(leaf, tf.Tensor | tf.RaggedTensor):
         return described[1:], isinstance(leaf, tf.Tensor)
+    if isinstance(leaf, tf.distribute.DistributedValues):
+        return described
     return described, tf.type_spec_from_value(leaf)

@@ -1,7 +1,6 @@
 """Traces a function."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,8 +12,9 @@ from lowtide.backends.tensorflow import functions, private
 from lowtide.backends.tensorflow.compiled import CompiledTrace
 from lowtide.backends.tensorflow.trace import Trace
 from lowtide.backends.tracing import trace_error
-from lowtide.errors import LowtideError, LowtideWarning, UnsupportedError
+from lowtide.errors import LowtideError, UnsupportedError
 from lowtide.graph.ir import MOST_OPERATIONS
+from lowtide.notices import caution
 
 _NEEDS_A_VALUE = ("symbolic tf.Tensor", "symbolic `tf.Tensor`", "SymbolicTensor", "eager execution")
 
@@ -57,11 +57,12 @@ def trace(fn: Callable[..., Any], call: Call, repeatable: bool = False, xla: boo
 
     converted = private.with_autograph(fn)
     if call.symbolic and private.is_compiling():
-        _warn("inside another function's jit_compile, XLA undoes the plan. Move it to this one.")
+        caution("inside another function's jit_compile, XLA undoes the plan. Move it to this one.")
     with explaining_failure(), private.noting_replicas() as replicas:
         concrete = concrete_function(flat, call, xla)
+        replicas = replicas or private.mirrored_devices(concrete)
         if xla and replicas:
-            _warn("under a distribution strategy, a planned step runs without jit_compile.")
+            caution("under a distribution strategy, a planned step runs without jit_compile.")
         # XLA ignores the seeds of stateful draws, so two of its runs could not be compared.
         if xla and not replicas and not (repeatable and _draws(concrete)):
             return CompiledTrace(concrete, repeatable)
@@ -70,10 +71,6 @@ def trace(fn: Callable[..., Any], call: Call, repeatable: bool = False, xla: boo
 
 def _draws(concrete: Any) -> bool:
     return any(functions.random_nodes(concrete.graph.as_graph_def()))
-
-
-def _warn(message: str) -> None:
-    warnings.warn(f"lowtide: {message}", LowtideWarning, stacklevel=2)
 
 
 @contextmanager

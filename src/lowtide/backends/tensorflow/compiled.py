@@ -1,6 +1,5 @@
 """A planned step under jit_compile: a row of small XLA programs, with the effects between them."""
 
-import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,8 +13,8 @@ from lowtide.backends.tensorflow.emit import Emitter, add_operation
 from lowtide.backends.tensorflow.functions import Assembler
 from lowtide.backends.tensorflow.lowering import Lowered
 from lowtide.backends.tensorflow.trace import Trace
-from lowtide.errors import LowtideWarning
 from lowtide.graph import Graph, Op
+from lowtide.notices import caution
 from lowtide.planning.ladder import Plan
 from lowtide.planning.segments import Segment, Segmenter
 
@@ -47,10 +46,8 @@ class CompiledTrace(Trace):
                 if len(chosen) > 1 or "on XLA_" not in error.message:
                     raise
                 reason = error.message.partition("on XLA_")[2].partition(": ")[2].partition(" (")[0]
-            message = (
-                f"lowtide: XLA cannot compile {reason}, so this step runs without jit_compile."
-            )
-            warnings.warn(message, LowtideWarning, stacklevel=2)
+            message = f"XLA cannot compile {reason}, so this step runs without jit_compile."
+            caution(message)
             copy = self._copied(stream)
             chosen.append(lambda *tensors: copy(tensors))
             return copy(tensors)
@@ -112,8 +109,9 @@ class _Programs:
     def is_worthwhile(self, segment: Segment) -> bool:
         """Small operations are left to TensorFlow, except that XLA draws other random numbers."""
         kinds = (self._node(member).op for member in segment.members)
+        is_large = segment.paced or any(self._lowered.graph.paced[m] for m in segment.members)
         return bool(segment.outputs) and (
-            segment.paced or any(kind.startswith("Stateless") for kind in kinds)
+            is_large or any(kind.startswith("Stateless") for kind in kinds)
         )
 
     def allocated(self, segment: Segment) -> int | None:

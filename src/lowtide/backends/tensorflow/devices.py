@@ -10,9 +10,6 @@ from lowtide.backends.tensorflow import private
 
 HOST_DEVICE = "/device:CPU:0"
 
-# A pool cannot be filled to the brim: its free memory ends up in pieces.
-_POOL_SHARE = 0.8
-
 
 @dataclass(frozen=True)
 class Device:
@@ -53,10 +50,10 @@ def named(name: str) -> Device:
 def available(resident: int) -> int:
     """The bytes that a step may use in all, `resident` of which it already holds."""
     device = current()
-    rooms = [] if device.gpu else [host.free_bytes() * host.AUTO_SHARE]
+    rooms: list[float] = [] if device.gpu else [host.available()]
     cap = os.environ.get("TF_MKL_ALLOC_MAX_BYTES") if device.onednn else None
     if device.gpu or cap:
         limit = int(cap) if cap else private.memory_limit(device.name)
         used = tf.config.experimental.get_memory_info(device.name)["current"]
-        rooms.append((limit - max(used, resident)) * _POOL_SHARE)
+        rooms.append((limit - max(used, resident)) * host.POOL_SHARE)
     return resident + max(0, int(min(rooms)))

@@ -20,9 +20,7 @@ from lowtide.backends.tensorflow import private
 from lowtide.backends.tensorflow.devices import HOST_DEVICE
 from lowtide.errors import SwapError
 from lowtide.storage import transfers
-from lowtide.storage.transfers import Stash
-
-_ALIGNMENT = 64  # TensorFlow wraps an array that is aligned, and copies any other
+from lowtide.storage.transfers import ALIGNMENT, Stash
 
 
 @dataclass
@@ -45,9 +43,9 @@ def _begin(folder: np.ndarray | bytes) -> np.ndarray:
     number = next(_serial)
     path = os.fsdecode(np.asarray(folder).item())
     _steps[number] = _Step(path, Stash(path))
-    memory = np.full(_ALIGNMENT // 8 + 1, number, np.int64)
+    memory = np.full(ALIGNMENT // 8 + 1, number, np.int64)
     weakref.finalize(memory, _forget, number)
-    return memory[-memory.ctypes.data % _ALIGNMENT // 8 :][:1]
+    return memory[-memory.ctypes.data % ALIGNMENT // 8 :][:1]
 
 
 def _forget(number: int) -> None:

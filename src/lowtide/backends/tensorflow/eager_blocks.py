@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from lowtide import structure
 from lowtide.backends.protocol import Scene
-from lowtide.backends.tensorflow import generators, private, tape
+from lowtide.backends.tensorflow import custom_gradients, generators, private
+from lowtide.backends.tensorflow.custom_gradients import Gradient
 from lowtide.backends.tensorflow.journal import Journal, Key, Run, mismatch, outside_name
-from lowtide.backends.tensorflow.tape import Gradient
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,11 @@ class _Block:
         self._keys = list(outputs)
         segment, self._segment = self._segment, {}
         if sources:
-            feeders = tape.feeders_of([made[key][0] for key in outputs], run.dependent.__getitem__)
+            feeders = custom_gradients.feeders_of(
+                [made[key][0] for key in outputs], run.dependent.__getitem__
+            )
             with private.intercepting(None):
-                tape.attach(list(outputs.values()), sources, self._backward, feeders)
+                custom_gradients.attach(list(outputs.values()), sources, self._backward, feeders)
             segment.update((made[key][0], _Link(self, key, made[key][0])) for key in outputs)
         return result
 

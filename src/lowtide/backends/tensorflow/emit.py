@@ -9,15 +9,13 @@ adjacent, so no later rewrite can fuse them into a cycle or merge a repeat with 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import tensorflow as tf
-
 from lowtide.backends.protocol import HOST
 from lowtide.backends.tensorflow import private
 from lowtide.backends.tensorflow.control_flow import TRIPS_AT_ONCE
 from lowtide.backends.tensorflow.functions import Assembler
 from lowtide.backends.tensorflow.lowering import Lowered
 from lowtide.backends.tensorflow.movers import mover_for
-from lowtide.backends.tensorflow.nodes import attribute_type, new_node
+from lowtide.backends.tensorflow.nodes import attribute_type, fence, new_node
 from lowtide.graph import Op
 from lowtide.planning.schedule import Step
 from lowtide.planning.segments import Segment
@@ -124,12 +122,8 @@ class Emitter:
 
     def _gate(self, op: Op, position: int, user: Any) -> str:
         value = op.inputs[position]
-        gate = tf.compat.v1.NodeDef(
-            name=f"{op.name}/wait_{position}", op="Identity", device=user.device
-        )
-        gate.attr["T"].type = self.lowered.spec(value).dtype
         # Inside a tf.function the enclosing graph's optimiser still visits this function.
-        gate.attr["_grappler_do_not_remove"].b = True
+        gate = fence(f"{op.name}/wait_{position}", self.lowered.spec(value).dtype, user.device)
         return f"{self.assembler.add(gate, [self.tensors[value]], self.previous).name}:output:0"
 
 

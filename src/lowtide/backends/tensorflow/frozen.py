@@ -24,7 +24,7 @@ class Frozen:
     """Both by the name of the placeholder that stands for each."""
 
 
-def freeze(concrete: Any, sessions_to_try: Sequence[Any]) -> Frozen:
+def freeze(concrete: Any, state: Sequence[Any], sessions_to_try: Sequence[Any]) -> Frozen:
     owners = {id(variable.handle): variable for variable in concrete.graph.variables}
     names = [tensor.name for tensor in concrete.inputs]
     own = len(names) - len(concrete.captured_inputs)
@@ -33,7 +33,7 @@ def freeze(concrete: Any, sessions_to_try: Sequence[Any]) -> Frozen:
         if id(tensor) in owners:
             variables[name] = owners[id(tensor)]
         else:
-            constants[name] = _constant(tensor, sessions_to_try)
+            constants[name] = _constant(tensor, state, sessions_to_try)
     values = sessions.values_of(list(variables.values()), sessions_to_try)
     return Frozen(
         concrete.graph.as_graph_def().SerializeToString(),
@@ -44,7 +44,9 @@ def freeze(concrete: Any, sessions_to_try: Sequence[Any]) -> Frozen:
     )
 
 
-def _constant(tensor: tf.Tensor, sessions_to_try: Sequence[Any]) -> np.ndarray:
+def _constant(
+    tensor: tf.Tensor, state: Sequence[Any], sessions_to_try: Sequence[Any]
+) -> np.ndarray:
     if tensor.dtype == tf.resource:
         raise UnsupportedError(
             "The model uses a resource that is not a variable, such as a lookup table. That "
@@ -53,8 +55,7 @@ def _constant(tensor: tf.Tensor, sessions_to_try: Sequence[Any]) -> np.ndarray:
     if not tf.is_symbolic_tensor(tensor):
         with private.eager_mode():
             return np.asarray(tensor.numpy())
-    usable = sessions.on_graph(tensor.graph, sessions_to_try)
-    return np.asarray((usable or [tf.compat.v1.Session(graph=tensor.graph)])[0].run(tensor))
+    return sessions.evaluate(tensor, state, sessions_to_try)
 
 
 def thaw(frozen: Frozen) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
@@ -79,7 +80,7 @@ def thaw(frozen: Frozen) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
     return lambda arrays: session.run(results, dict(zip(arguments, arrays, strict=True)))
 
 
-def digest(concrete: Any, sessions_to_try: Sequence[Any]) -> str | None:
+def digest(concrete: Any, state: Sequence[Any], sessions_to_try: Sequence[Any]) -> str | None:
     """Of the operations and weights, whatever their names. None if a part cannot be seen."""
     graph_def = concrete.graph.as_graph_def()
     library = nodes.library_of(graph_def)
@@ -87,7 +88,7 @@ def digest(concrete: Any, sessions_to_try: Sequence[Any]) -> str | None:
     if any(node.op in _PYTHON_CALLS for body in bodies for node in body):
         return None
     try:
-        frozen = freeze(concrete, sessions_to_try)
+        frozen = freeze(concrete, state, sessions_to_try)
     except UnsupportedError:
         return None
     hasher = xxhash.xxh3_128()

@@ -4,7 +4,6 @@ Stateful operations and control flow are not copied. The copies use their result
 numbers, variable values and state changes are the first run's by construction.
 """
 
-import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import groupby
@@ -13,10 +12,10 @@ from typing import Any
 import tensorflow as tf
 
 from lowtide import structure
-from lowtide.backends.tensorflow import private, tape
-from lowtide.backends.tensorflow.tape import Gradient, is_differentiable
-from lowtide.errors import LowtideWarning
+from lowtide.backends.tensorflow import custom_gradients, private
+from lowtide.backends.tensorflow.custom_gradients import Gradient, is_differentiable
 from lowtide.graph.dependencies import depth_first
+from lowtide.notices import caution
 
 _OLD_CONTROL_FLOW = {"Switch", "Merge", "Enter", "Exit", "RefSwitch"}
 _SMALL_ELEMENTS = 1024
@@ -46,11 +45,9 @@ def checkpoint(fn: Callable[..., Any], arguments: Any, ends: Sequence[int] = ())
     inside = depth_first((output.op for output in outputs), producers, set())
     ops: list[tf.Operation] = sorted(inside, key=private.op_number)
     if any(op.type in _OLD_CONTROL_FLOW for op in ops):
-        warnings.warn(
-            "lowtide: this block uses TensorFlow 1 control flow and runs without checkpointing. "
-            "Call tf.compat.v1.enable_control_flow_v2() before building it.",
-            LowtideWarning,
-            stacklevel=2,
+        caution(
+            "this block uses TensorFlow 1 control flow and runs without checkpointing. "
+            "Call tf.compat.v1.enable_control_flow_v2() before building it."
         )
         return result
     used = (t for op in ops for t in op.inputs if not is_inside(t.op) and is_differentiable(t))
@@ -67,7 +64,9 @@ def checkpoint(fn: Callable[..., Any], arguments: Any, ends: Sequence[int] = ())
             _backpropagate(list(segment)[::-1], gradients, needed)
         return [gradients.get(tensor.ref()) for tensor in inputs]
 
-    taped = tape.attach(outputs, inputs, backward, tape.feeders_in_graph(outputs))
+    taped = custom_gradients.attach(
+        outputs, inputs, backward, custom_gradients.feeders_in_graph(outputs)
+    )
     attached = dict(zip(map(id, outputs), taped, strict=True))
     for output in outputs:
         if hasattr(output, "_keras_mask"):
@@ -106,7 +105,9 @@ def _backpropagate(
             if gradient is not None and is_differentiable(tensor):
                 if isinstance(gradient, tf.Tensor) and tensor.dtype.is_floating:
                     gradient.set_shape(tensor.shape)
-                gradients[tensor.ref()] = tape.total(gradients.get(tensor.ref()), gradient)
+                gradients[tensor.ref()] = custom_gradients.total(
+                    gradients.get(tensor.ref()), gradient
+                )
 
 
 def _copy(ops: list[tf.Operation], signals: list[tf.Tensor]) -> dict[tf.Operation, tf.Operation]:

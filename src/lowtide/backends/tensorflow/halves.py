@@ -8,12 +8,12 @@ from typing import Any
 import tensorflow as tf
 
 from lowtide.backends.protocol import Backward, Call, Traceable
-from lowtide.backends.tensorflow import generators, nodes, private, tape
+from lowtide.backends.tensorflow import custom_gradients, generators, nodes, private
 from lowtide.backends.tensorflow.capture import concrete_function
+from lowtide.backends.tensorflow.custom_gradients import Gradient, RunningTotals, is_real
 from lowtide.backends.tensorflow.disk_calls import swap_errors
 from lowtide.backends.tensorflow.handover import Functions
 from lowtide.backends.tensorflow.prepare import prepare
-from lowtide.backends.tensorflow.tape import Gradient, RunningTotals, is_real
 from lowtide.backends.tracing import users_line
 from lowtide.errors import LowtideError, TraceError, UnsupportedError
 from lowtide.graph import Op
@@ -35,7 +35,7 @@ class Halves:
             with private.seeds_continued():
                 results, self.unpack = fn(tensors)
             self._seeded = [i for i, result in enumerate(results) if is_real(result)]
-            self._feeders = tape.feeders_in_graph([results[i] for i in self._seeded])
+            self._feeders = custom_gradients.feeders_in_graph([results[i] for i in self._seeded])
             ends = [tf.identity(results[i]) for i in self._seeded]
             seeds[:] = [tf.compat.v1.placeholder(end.dtype, end.shape) for end in ends]
             sources = [*(tensors[i] for i in self._watched), *self._choose_captures()]
@@ -148,7 +148,7 @@ class Halves:
             return [*gradients, totals.add(weights)]
 
         inputs += [totals.token] if totals else map(tf.convert_to_tensor, self._handles)
-        attached = tape.attach(
+        attached = custom_gradients.attach(
             [results[index] for index in self._seeded], inputs, summed, self._feeders
         )
         replaced = dict(zip(self._seeded, attached, strict=True))
@@ -185,7 +185,7 @@ class Programs:
         inputs = [*tensors, *saved, *self._seeds(upstream)]
         with swap_errors():
             outputs = self._functions.backward(inputs)
-        tape.forbid_gradient(outputs, inputs, _no_second_order)
+        custom_gradients.forbid_gradient(outputs, inputs, _no_second_order)
         used = sum(1 << bit for bit, gradient in enumerate(upstream) if gradient is not None)
         supply = iter(zip(outputs, halves._outputs[1], strict=True))
         gradients = []

@@ -1,4 +1,4 @@
-"""The compiled step behind `input_gradients`, on TensorFlow. See `sensitivity.protocol`."""
+"""The compiled step behind `input_gradients`, on TensorFlow. See `gradient_protocol`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from lowtide.backends.gradient_protocol import Forward, Run
 from lowtide.backends.tensorflow import devices, frozen, nodes, private, rates, sessions, shapes
 from lowtide.backends.tensorflow.capture import explaining_failure
 from lowtide.backends.tensorflow.lowering import Argument, Context, lower
 from lowtide.backends.tensorflow.optimize import argument_type, optimize
 from lowtide.planning.ordering import simulate_plain
-
-Run = Callable[[Sequence[np.ndarray], int], list[np.ndarray]]
 
 # The executor picks its own order, and its pool hands out more than is asked for.
 _MARGIN = 1.5
@@ -34,12 +33,12 @@ def thaw(step: frozen.Frozen) -> Run:
 class Program:
     def __init__(
         self,
-        forward: Callable[[Sequence[Any], Sequence[Any]], tuple[list[Any], int]],
+        forward: Forward,
         state: Sequence[Any],
         inputs: Sequence[tuple[tuple[int | None, ...], np.dtype[Any]]],
         sessions_to_try: Sequence[Any],
     ) -> None:
-        self._sessions = sessions_to_try
+        self._state, self._sessions = state, sessions_to_try
         self.connected: list[bool] = []
 
         def step(first: tf.Tensor, *tensors: tf.Tensor) -> list[tf.Tensor]:
@@ -93,10 +92,10 @@ class Program:
         return int(_MARGIN * step) + (weights if self._is_in_graph else 0)
 
     def freeze(self) -> frozen.Frozen:
-        return frozen.freeze(self._concrete, self._sessions)
+        return frozen.freeze(self._concrete, self._state, self._sessions)
 
     def digest(self) -> str | None:
-        return frozen.digest(self._concrete, self._sessions)
+        return frozen.digest(self._concrete, self._state, self._sessions)
 
     @cached_property
     def run(self) -> Run:

@@ -16,8 +16,9 @@ import numpy as np
 import tensorflow as tf
 
 from lowtide.backends.tensorflow import private
+from lowtide.backends.tensorflow.custom_gradients import is_differentiable
+from lowtide.backends.tensorflow.nodes import READS
 from lowtide.backends.tensorflow.private import Operation
-from lowtide.backends.tensorflow.tape import is_differentiable
 from lowtide.errors import ReplayError
 
 Key = tuple[int, int]
@@ -25,7 +26,6 @@ Key = tuple[int, int]
 Redo = Callable[[], list[tf.Tensor]]
 Journal = dict[Hashable, Any]
 
-_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 _HOUSEKEEPING = {"VarHandleOp", "DestroyResourceOp", "DeleteIterator", "VarIsInitializedOp"}
 _STATELESS = {
     "RandomUniform": tf.raw_ops.StatelessRandomUniformV2,
@@ -94,12 +94,12 @@ class Run:
             outputs = self._call(op, name, handles)
         elif definition.is_stateful:
             name = hash((op.name, names, versions))
-            name = name if op.name in _READS else self._numbered(name)
+            name = name if op.name in READS else self._numbered(name)
             outputs, redo = self._stateful(op, name)
         else:
             name = hash((op.name, names, repr(op.attributes)))
             outputs = self._forward(op)[0]
-        if op.name not in _READS and (definition is None or definition.is_stateful):
+        if op.name not in READS and (definition is None or definition.is_stateful):
             self._versions.update(map(private.tensor_id, handles))
         self._name(name, outputs, op.inputs)
         return outputs, redo

@@ -9,13 +9,21 @@ import numpy as np
 import tensorflow as tf
 
 from lowtide.backends.protocol import Chooser, Loop, Scanned
-from lowtide.backends.tensorflow import control_flow, devices, draws, private, tape, tapes
+from lowtide.backends.tensorflow import (
+    control_flow,
+    custom_gradients,
+    devices,
+    draws,
+    private,
+    tapes,
+)
 from lowtide.backends.tensorflow.disk_calls import swap_errors
 from lowtide.backends.tensorflow.loop_memory import Figures, figures
 from lowtide.backends.tensorflow.loop_programs import Layout, Programs, empty_variable
 from lowtide.backends.tensorflow.loop_step import Step, Traced, floating_names
 from lowtide.backends.tensorflow.loop_stores import pack, unpack
 from lowtide.backends.tensorflow.nodes import Port
+from lowtide.backends.tracing import unrepeatable
 from lowtide.errors import UnsupportedError
 from lowtide.planning.loops import LoopPlan
 
@@ -78,7 +86,7 @@ class LoopCall:
     def _attached(self) -> list[tf.Tensor]:
         seeded = [index for index, seed in enumerate(self._step.seeds) if seed]
         pairs = zip(self._step.arguments, self._arguments, strict=True)
-        inputs = {slot.port: tensor for slot, tensor in pairs if tape.is_real(tensor)}
+        inputs = {slot.port: tensor for slot, tensor in pairs if custom_gradients.is_real(tensor)}
 
         def backward(upstream: list[Any]) -> list[Any]:
             given = {i: g for i, g in zip(seeded, upstream, strict=True) if g is not None}
@@ -89,7 +97,7 @@ class LoopCall:
 
         results = list(self._results)
         if seeded:
-            attached = tape.attach(
+            attached = custom_gradients.attach(
                 [results[index] for index in seeded],
                 list(inputs.values()),
                 backward,
@@ -115,7 +123,7 @@ class LoopCall:
         gradients = self._run_backward(live, sources, seeds)
         if not self._eager:
             self._annotate(gradients[0].op, forward=False)
-        tape.forbid_gradient(gradients, [*inputs, *seeds], _no_second_order)
+        custom_gradients.forbid_gradient(gradients, [*inputs, *seeds], _no_second_order)
         return dict(zip(sources, gradients, strict=True))
 
     def _run_forward(self) -> list[tf.Tensor]:
@@ -166,10 +174,10 @@ class LoopCall:
 
     def _check_repeatable(self) -> None:
         if name := self._programs.functions.unrepeatable:
-            raise UnsupportedError(
-                f"A step of this loop may run again, but its operation {name} would not do the "
-                "same twice. Do that outside the loop and pass the results in. If it is a random "
-                "draw inside a tf.function, remove that decorator or use a tf.random.Generator."
+            raise unrepeatable(
+                name,
+                "If it is a random draw inside a tf.function, remove that decorator or use a "
+                "tf.random.Generator.",
             )
 
 

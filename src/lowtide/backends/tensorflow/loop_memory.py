@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from lowtide.backends.tensorflow import rates
 from lowtide.backends.tensorflow.devices import Device
-from lowtide.backends.tensorflow.inference import inferred_shapes
 from lowtide.backends.tensorflow.loop_programs import Programs
 from lowtide.backends.tensorflow.lowering import Argument, Context, lower
 from lowtide.backends.tensorflow.nodes import Body
+from lowtide.backends.tensorflow.shape_inference import inferred_shapes
 from lowtide.backends.tensorflow.shapes import Spec
 from lowtide.planning.loops import Footprint
 from lowtide.planning.ordering import simulate_plain

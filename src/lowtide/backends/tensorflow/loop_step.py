@@ -10,10 +10,9 @@ from typing import Any
 import tensorflow as tf
 
 from lowtide.backends.protocol import Loop
-from lowtide.backends.tensorflow import draws, nodes, private, tape
+from lowtide.backends.tensorflow import custom_gradients, draws, nodes, private
 from lowtide.backends.tensorflow.capture import bounded_function, explaining_failure
 from lowtide.backends.tensorflow.nodes import Library, Node, Port
-from lowtide.graph.dependencies import depth_first
 
 _SERIAL_NUMBER = re.compile(rb"(?<=Gradient-)\d+|(?<=Call-)\d+")
 
@@ -62,11 +61,7 @@ class Step:
         return self.results[len(self.carry) :]
 
     def needed_for(self, goals: Iterable[str], known: Iterable[str] = ()) -> list[Node]:
-        def needs(name: str) -> list[str]:
-            return [other for other in self.nodes[name].sources if other in self.nodes]
-
-        wanted = (name for name in goals if name in self.nodes)
-        return [self.nodes[name] for name in depth_first(wanted, needs, set(known))]
+        return nodes.needed(self.nodes, goals, known)
 
     @cached_property
     def live(self) -> list[Node]:
@@ -107,7 +102,9 @@ class Traced:
 def trace_step(loop: Loop, item_specs: Sequence[tf.TensorSpec], differentiate: bool) -> Traced:
     carry_specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in loop.init]
     count, eager = len(carry_specs), tf.executing_eagerly()
-    wanted = [tape.is_real(x) and (not eager or private.is_watched([x])) for x in loop.xs]
+    wanted = [
+        custom_gradients.is_real(x) and (not eager or private.is_watched([x])) for x in loop.xs
+    ]
     differentiate &= not eager or private.any_tape()
     found = _Found()
 
@@ -117,12 +114,14 @@ def trace_step(loop: Loop, item_specs: Sequence[tf.TensorSpec], differentiate: b
             state, ys = loop.step(carry, item)
         found.results = [*map(_shaped_like, state, carry_specs), *map(tf.identity, ys)]
         _check_rows(found.results if loop.rows else (), item)
-        found.feeders = tape.feeders_in_graph(list(filter(tape.is_real, found.results)))
+        found.feeders = custom_gradients.feeders_in_graph(
+            list(filter(custom_gradients.is_real, found.results))
+        )
         found.end = private.op_number(tf.no_op())
         sources = [x for x, flag in zip(item, wanted, strict=True) if flag]
         sources += _differentiable_captures(eager)
         if differentiate and (sources or not eager or private.is_watched(loop.init)):
-            found.differentiate([*filter(tape.is_real, carry), *sources], dense=tensors)
+            found.differentiate([*filter(custom_gradients.is_real, carry), *sources], dense=tensors)
 
     with explaining_failure():
         concrete = bounded_function(
@@ -146,7 +145,9 @@ class _Found:
         self.failure: LookupError | None = None
 
     def differentiate(self, sources: list[tf.Tensor], dense: Sequence[tf.Tensor]) -> None:
-        ends = {i: tf.identity(r) for i, r in enumerate(self.results) if tape.is_real(r)}
+        ends = {
+            i: tf.identity(r) for i, r in enumerate(self.results) if custom_gradients.is_real(r)
+        }
         # Unlike placeholders, these have their shapes wherever the arguments have theirs.
         self.seeds = {index: tf.stop_gradient(end) for index, end in ends.items()}
         self.gradients = {}
@@ -180,7 +181,7 @@ def _differentiable_captures(eager: bool) -> Iterator[tf.Tensor]:
     for outer, inner in graph.captures:
         variable = variables.get(id(outer))
         behind = private.resource_spec(inner) if inner.dtype == tf.resource else None
-        if tape.is_real(tf.TensorSpec(None, behind[0]) if behind else inner):
+        if custom_gradients.is_real(tf.TensorSpec(None, behind[0]) if behind else inner):
             likely = getattr(variable, "trainable", True) and not eager
             if likely or private.is_watched([outer]):
                 yield inner
@@ -206,11 +207,7 @@ def _describe(concrete: Any, found: _Found, count: int, items: int) -> Traced:
     by_name = {node.name: node for node in body.nodes}
     early = [op for op in graph.get_operations() if private.op_number(op) < found.end]
     # The gradient of an inner loop adds inputs to that loop afterwards.
-    forward = depth_first(
-        (op.name for op in early if op.name in by_name),
-        lambda name: (other for other in by_name[name].sources if other in by_name),
-        set(),
-    )
+    forward = [node.name for node in nodes.needed(by_name, (op.name for op in early))]
     slots = {name: [slot for _, slot in group] for name, group in groups.items()}
     step = Step(
         nodes=by_name,

@@ -1,6 +1,5 @@
 """The protocol for loops, on TensorFlow."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ from lowtide.backends.tensorflow.arguments import is_variable
 from lowtide.backends.tensorflow.loop_call import LoopCall
 from lowtide.backends.tensorflow.loop_compiled import CompiledLoopCall, can_compile
 from lowtide.backends.tensorflow.loop_step import trace_step
-from lowtide.errors import LowtideWarning
+from lowtide.notices import caution
 
 is_eager, mean = tf.executing_eagerly, tf.reduce_mean
 is_open = tapes.is_traced
@@ -56,7 +55,7 @@ def scan(loop: Loop, choose: Chooser) -> Scanned:
     eager = tf.executing_eagerly()
     compiling = not eager and private.is_compiling()
     if (
-        tapes.is_running_again()
+        tapes.is_inside_block()
         or private.any_accumulator()
         or not (eager or tapes.may_differentiate())
         or (compiling and not (loop.expects_gradient or tapes.will_differentiate()))
@@ -70,10 +69,10 @@ def scan(loop: Loop, choose: Chooser) -> Scanned:
         return CompiledLoopCall(loop, length, traced, choose).forward()
     if compiling and not loop.expects_gradient:  # a planned step can run it outside XLA
         message = (
-            "lowtide: under XLA this loop saves no memory, since it swaps, holds another loop or "
+            "under XLA this loop saves no memory, since it swaps, holds another loop or "
             "has a size that is not fixed. Use lowtide.limit or lowtide.function around it."
         )
-        warnings.warn(message, LowtideWarning, stacklevel=2)
+        caution(message)
         return plain_scan(loop)
     return LoopCall(loop, length, traced, choose).forward()
 

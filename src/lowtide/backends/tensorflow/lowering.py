@@ -10,8 +10,8 @@ import tensorflow as tf
 from lowtide.backends.tensorflow import kernels, nodes, shapes
 from lowtide.backends.tensorflow.control_flow import Outcome, summarize
 from lowtide.backends.tensorflow.devices import Device
-from lowtide.backends.tensorflow.inference import body_shapes
 from lowtide.backends.tensorflow.nodes import Body, Library, Node, Port
+from lowtide.backends.tensorflow.shape_inference import body_shapes
 from lowtide.backends.tensorflow.shapes import RESOURCE, VARIANT, Dims, Spec
 from lowtide.graph import Graph, Op, Value
 from lowtide.graph.costs import Rates
@@ -115,9 +115,9 @@ class _Builder:
         self.symbols: dict[int, int] = {}
 
     def add_argument(self, name: str, argument: Argument) -> int:
-        value = self._add_resident(name, argument.spec, argument.spec.size)
+        value = self._add_resident(argument.spec, argument.spec.size)
         if argument.resource:
-            storage, value = value, self._add_resident(name, Spec(RESOURCE, ()), 0)
+            storage, value = value, self._add_resident(Spec(RESOURCE, ()), 0)
             self.storage[value] = storage
         if argument.counted or argument.resource:
             self.stored.add(self.storage.get(value, value))
@@ -161,15 +161,13 @@ class _Builder:
         outputs = []
         for position, (spec, size, base) in enumerate(zip(made, sizes, bases, strict=True)):
             pieces = summary.trips if summary and spec.dtype == VARIANT else None
-            value = self._add_value(
-                Value(size, node.name, base, device, pieces or 1, spec.is_dense), spec
-            )
+            value = self._add_value(Value(size, base, device, pieces or 1, spec.is_dense), spec)
             self.ports[node.name, position] = value
             outputs.append(value)
             if base in self.storage:
                 self.storage[value] = self.storage[base]
             elif spec.dtype == RESOURCE:
-                self.storage[value] = self._add_resident(node.name, spec, 0)
+                self.storage[value] = self._add_resident(spec, 0)
             if base is not None and node.op != "Bitcast":
                 self.constants[value] = self.constants.get(base)
             elif summary:
@@ -235,7 +233,7 @@ class _Builder:
         self, node: Node, inputs: list[int], given: list[Spec], made: list[Spec]
     ) -> list[int | None]:
         if node.op == "Const":
-            value = self._add_resident(node.name, made[0], made[0].size)
+            value = self._add_resident(made[0], made[0].size)
             self.stored.add(value)
             if made[0].dtype in _INTEGERS and made[0].elements <= _CONSTANT_ELEMENTS:
                 self.constants[value] = tf.make_ndarray(node.proto.attr["value"].tensor)
@@ -316,8 +314,8 @@ class _Builder:
             ],
         )
 
-    def _add_resident(self, name: str, spec: Spec, size: int) -> int:
-        self.resident.append(self._add_value(Value(size, name), spec))
+    def _add_resident(self, spec: Spec, size: int) -> int:
+        self.resident.append(self._add_value(Value(size), spec))
         return self.resident[-1]
 
     def _add_value(self, value: Value, spec: Spec) -> int:

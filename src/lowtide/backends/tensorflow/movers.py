@@ -9,7 +9,7 @@ import tensorflow as tf
 from lowtide.backends.protocol import HOST
 from lowtide.backends.tensorflow import devices, disk_calls, private
 from lowtide.backends.tensorflow.functions import Assembler
-from lowtide.backends.tensorflow.nodes import attribute_type, new_node
+from lowtide.backends.tensorflow.nodes import fence, new_node
 
 Typed = tuple[str, int]
 """A tensor and its dtype."""
@@ -124,8 +124,7 @@ class _Disk:
 
 
 def _placed(assembler: Assembler, name: str, tensor: Typed, device: str, after: Any) -> str:
-    node = new_node(f"lowtide/{name}", "Identity", T=attribute_type(tensor[1]))
-    node.device, node.attr["_grappler_do_not_remove"].b = device, True
+    node = fence(f"lowtide/{name}", tensor[1], device)
     return f"{assembler.add(node, [tensor[0]], after).name}:output:0"
 
 

@@ -19,7 +19,9 @@ Library = Mapping[str, Any]
 LINK = "lowtide_link"
 """Starts the names of the nodes through which devices pass each other tensors."""
 
-_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+KEEP = "_grappler_do_not_remove"
+
+READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,10 +61,17 @@ def is_cut(proto: Any) -> bool:
     return bool(proto.op == "Identity" and proto.name.rpartition("/")[2].startswith(CUT))
 
 
+def fence(name: str, dtype: Any, device: str = "") -> Any:
+    """An Identity that Grappler neither removes nor fuses across."""
+    node = new_node(name, "Identity", T=attribute_type(dtype))
+    node.device, node.attr[KEEP].b = device, True
+    return node
+
+
 def only_reads(proto: Any, position: int) -> bool:
     """Whether a node leaves alone the resource that it takes at this position."""
     marked = "_read_only_resource_inputs"
-    return proto.op in _READS or (marked in proto.attr and position in proto.attr[marked].list.i)
+    return proto.op in READS or (marked in proto.attr and position in proto.attr[marked].list.i)
 
 
 def parse_port(text: str) -> Port:
@@ -121,7 +130,7 @@ def graph_body(
     }
     for name in arguments:
         nodes.pop(name, None)
-    return Body(_sorted(nodes, order), arguments, results)
+    return Body(needed(nodes, [*order, *nodes]), arguments, results)
 
 
 def function_body(function: Any, library: Library) -> Body:
@@ -136,7 +145,7 @@ def function_body(function: Any, library: Library) -> Body:
     nodes = {name: _parse(proto, port) for name, proto in protos.items()}
     arguments = [argument.name for argument in function.signature.input_arg]
     results = [port(function.ret[result.name]) for result in function.signature.output_arg]
-    return Body(_sorted(nodes, ()), arguments, results)
+    return Body(needed(nodes, nodes), arguments, results)
 
 
 def _parse(proto: Any, port: Any) -> Node:
@@ -145,9 +154,13 @@ def _parse(proto: Any, port: Any) -> Node:
     return Node(proto, proto.name, proto.op, inputs, tuple(e[1:] for e in edges if e[0] == "^"))
 
 
-def _sorted(nodes: dict[str, Node], order: Sequence[str]) -> list[Node]:
+def needed(
+    nodes: Mapping[str, Node], goals: Iterable[str], known: Iterable[str] = ()
+) -> list[Node]:
+    """The goals that exist and all that they follow, in an order that runs."""
+
     def needs(name: str) -> list[str]:
         return [other for other in nodes[name].sources if other in nodes]
 
-    goals = [*(name for name in order if name in nodes), *nodes]
-    return [nodes[name] for name in depth_first(goals, needs, set())]
+    wanted = (name for name in goals if name in nodes)
+    return [nodes[name] for name in depth_first(wanted, needs, set(known))]

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from lowtide.backends.tensorflow import inference, private
+from lowtide.backends.tensorflow import private, shape_inference
 from lowtide.backends.tensorflow.devices import Device
-from lowtide.backends.tensorflow.nodes import is_cut
+from lowtide.backends.tensorflow.nodes import KEEP, is_cut
 from lowtide.backends.tensorflow.shapes import is_known
 from lowtide.errors import UnsupportedError
 
@@ -16,13 +16,13 @@ _CYCLIC = {"Switch", "Merge", "Enter", "Exit", "NextIteration", "RefSwitch", "Va
 
 def optimize(
     graph_def: Any, inputs: Sequence[tf.Tensor], keep: Sequence[str], device: Device, fuse: bool
-) -> tuple[Any, inference.Shapes]:
+) -> tuple[Any, shape_inference.Shapes]:
     """The graph folded, pruned, fused and with calls inlined, and each node's output shapes.
 
     Fused kernels are for a CPU: which exist on a GPU is settled at run time, and XLA has none.
     """
     placeholders = {tensor.op.name: index for index, tensor in enumerate(inputs)}
-    meta_graph = inference.meta_graph(graph_def, [*keep, *placeholders])
+    meta_graph = shape_inference.meta_graph(graph_def, [*keep, *placeholders])
     # Fusion and the choice between implementations look at a node's device.
     default = f"/job:localhost/replica:0/task:0{device.name}"
     for proto in list(meta_graph.graph_def.node):
@@ -30,11 +30,11 @@ def optimize(
         proto.attr.pop("_class", None)
         if (index := placeholders.get(proto.name)) is not None:
             described = argument_type(inputs[index])
-            inference.declare_argument(meta_graph.graph_def, proto, index, *described)
+            shape_inference.declare_argument(meta_graph.graph_def, proto, index, *described)
     functions = meta_graph.graph_def.library.function
     for protos in (meta_graph.graph_def.node, *(function.node_def for function in functions)):
         for proto in filter(is_cut, protos):
-            proto.attr["_grappler_do_not_remove"].b = True
+            proto.attr[KEEP].b = True
     optimized = private.run_grappler(meta_graph, _config(fuse), default)
     for proto in optimized.node:
         if proto.op in _CYCLIC:
@@ -45,7 +45,7 @@ def optimize(
         if proto.device == default:
             proto.device = ""
     meta_graph.graph_def.CopyFrom(optimized)
-    inferred = inference.graph_shapes(meta_graph)
+    inferred = shape_inference.graph_shapes(meta_graph)
     # Grappler drops the traced shapes, which also hold what set_shape declared.
     traced = {proto.name: proto for proto in graph_def.node}
     for proto in optimized.node:

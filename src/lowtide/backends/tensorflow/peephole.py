@@ -9,9 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from lowtide.backends.tensorflow.kernels import SLOW_WHEN_FUSED
-from lowtide.backends.tensorflow.nodes import Body, Node, Port, attribute_type
+from lowtide.backends.tensorflow.nodes import Body, Node, Port, attribute_type, needed
 from lowtide.backends.tensorflow.shapes import Dims, is_known
-from lowtide.graph.dependencies import depth_first
 
 _BROADCASTING = {"Mul", "RealDiv", "AddV2", "Sub"}
 _SIGN_ONLY = {"ReluGrad", "LeakyReluGrad"}
@@ -25,15 +24,9 @@ def polish(body: Body, shapes: dict[str, list[Dims]], keep: Collection[str]) -> 
     editor = _Editor(body, shapes)
     for node in body.nodes:
         editor.nodes[node.name] = editor.rewrite(node)
-    nodes = editor.nodes
-
-    def needs(name: str) -> list[str]:
-        return [other for other in nodes[name].sources if other in nodes]
-
-    ends = (*keep, *(name for name, _ in body.results))
-    live = set(depth_first((name for name in ends if name in nodes), needs, set()))
-    order = depth_first(sorted(live, key=editor.position.__getitem__), needs, set())
-    return replace(body, nodes=[nodes[name] for name in order])
+    live = needed(editor.nodes, (*keep, *(name for name, _ in body.results)))
+    order = sorted((node.name for node in live), key=editor.position.__getitem__)
+    return replace(body, nodes=needed(editor.nodes, order))
 
 
 def _without_bundles(body: Body, shapes: dict[str, list[Dims]]) -> Body:

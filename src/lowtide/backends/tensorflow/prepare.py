@@ -8,11 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from lowtide.backends.tensorflow import devices, nodes, rates, shapes
-from lowtide.backends.tensorflow.inference import Shapes
 from lowtide.backends.tensorflow.lowering import Argument, Context, Lowered, lower
 from lowtide.backends.tensorflow.optimize import argument_type, optimize
 from lowtide.backends.tensorflow.peephole import polish
 from lowtide.backends.tensorflow.replicas import Part, by_device
+from lowtide.backends.tensorflow.shape_inference import Shapes
 from lowtide.backends.tensorflow.shapes import Spec
 from lowtide.graph.costs import Rates
 from lowtide.graph.rewrites import simplify
@@ -54,11 +54,17 @@ def prepare(
     places = list(map(devices.named, replicas)) or [device]
     parts, makers = [Part(body, {})], [0] * len(results)
     if replicas:
-        parts, makers = by_device(body, places, inferred, library)
+        captures = zip(concrete.inputs[::-1], concrete.captured_inputs[::-1], strict=False)
+        homes = {inner.op.name: t.device for inner, t in captures if t.dtype == tf.resource}
+        parts, makers = by_device(body, places, homes, inferred, library)
 
     def lowered(part: Part, context: Context) -> Lowered:
         received = {name: _argument(*kind) for name, kind in part.received.items()}
         given = [arguments.get(name) or received[name] for name in part.body.arguments]
+        given = [
+            _argument(argument.spec.dtype, (0,), True) if name in part.foreign else argument
+            for name, argument in zip(part.body.arguments, given, strict=True)
+        ]
         original = lower(part.body, given, inferred, context).graph
         links = [node.name for node in part.body.nodes if node.name.startswith(nodes.LINK)]
         better = lower(polish(part.body, inferred, [*keep, *links]), given, inferred, context)

@@ -5,14 +5,13 @@ start their collective operations in the same order. So each device keeps the pr
 among its sends, receives and collectives.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import tensorflow as tf
 
 from lowtide.backends.tensorflow.devices import Device
-from lowtide.backends.tensorflow.inference import Shapes
 from lowtide.backends.tensorflow.nodes import (
     LINK,
     Body,
@@ -22,6 +21,7 @@ from lowtide.backends.tensorflow.nodes import (
     attribute_type,
     outputs,
 )
+from lowtide.backends.tensorflow.shape_inference import Shapes
 
 _SIGNAL = -1  # stands for a node's having run, as if that were an output
 
@@ -33,12 +33,21 @@ class Part:
     body: Body
     received: dict[str, tuple[int, Any]]
     """The dtype and dims of each of the latter."""
+    foreign: frozenset[str] = frozenset()
+    """The variables that take another device's memory."""
 
 
 def by_device(
-    body: Body, devices: Sequence[Device], shapes: Shapes, library: Library
+    body: Body,
+    devices: Sequence[Device],
+    variables: Mapping[str, str],
+    shapes: Shapes,
+    library: Library,
 ) -> tuple[list[Part], list[int]]:
-    """Also, for each result, the part that makes it. `shapes` gains the new nodes."""
+    """Also, for each result, the part that makes it. `shapes` gains the new nodes.
+
+    `variables` gives the device of each argument that is one. A cond may use them from afar.
+    """
     home = {
         node.name: next((i for i, d in enumerate(devices) if d.holds(node.proto.device)), 0)
         for node in body.nodes
@@ -68,9 +77,10 @@ def by_device(
         results = [port for port, at in zip(body.results, makers, strict=True) if at == index]
         used = {name for node in builder.nodes for name, _ in node.inputs}
         used.update(name for name, _ in results)
-        arguments = [name for name in body.arguments if name in used]
+        here = {name for name, device in variables.items() if devices[index].holds(device)}
+        arguments = [name for name in body.arguments if name in used or name in here]
         own = Body(builder.nodes, [*arguments, *builder.received], results)
-        parts.append(Part(own, builder.received))
+        parts.append(Part(own, builder.received, frozenset(variables.keys() - here)))
     return parts, makers
 
 

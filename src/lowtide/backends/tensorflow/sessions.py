@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from lowtide.backends.tensorflow import private
+from lowtide.graph.dependencies import depth_first
 
 
 def home_of(variables: Sequence[Any]) -> AbstractContextManager[Any]:
@@ -51,6 +52,17 @@ def values_of(variables: Sequence[Any], sessions: Sequence[Any]) -> list[np.ndar
             "session in which you trained or restored them as session=, or load them first."
         )
     return [loaded[index] for index in range(len(variables))]
+
+
+def evaluate(tensor: tf.Tensor, variables: Sequence[Any], sessions: Sequence[Any]) -> np.ndarray:
+    """Where it is computed from `variables`, as Normalization's mean is, from their values."""
+    owners = {variable.handle.op: variable for variable in variables}
+    sources = depth_first([tensor.op], lambda op: (given.op for given in op.inputs), set())
+    reads = [op for op in sources if op.type == "ReadVariableOp" and op.inputs[0].op in owners]
+    values = values_of([owners[op.inputs[0].op] for op in reads], sessions)
+    session, *_ = on_graph(tensor.graph, sessions) or [tf.compat.v1.Session(graph=tensor.graph)]
+    feed = {op.outputs[0]: value for op, value in zip(reads, values, strict=True)}
+    return np.asarray(session.run(tensor, feed))
 
 
 def _loaded_values(graph: tf.Graph, variables: Sequence[Any]) -> dict[int, np.ndarray]:

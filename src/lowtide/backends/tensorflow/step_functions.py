@@ -10,7 +10,7 @@ from lowtide.backends.tensorflow import draws, nodes, private
 from lowtide.backends.tensorflow.functions import Assembler, assign, box, copy_nodes
 from lowtide.backends.tensorflow.kernels import SLOW_WHEN_FUSED
 from lowtide.backends.tensorflow.loop_step import Slot, Step
-from lowtide.backends.tensorflow.nodes import Node, Port, attribute_type, new_node
+from lowtide.backends.tensorflow.nodes import Node, Port, attribute_type, fence, new_node
 
 _SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank")
 _REPEATABLE = (
@@ -143,8 +143,7 @@ class StepFunctions:
         needed = step.needed_for([*effects, *(slot.port[0] for slot in (*carry, *extras))])
         for node in needed:
             if node.op in SLOW_WHEN_FUSED:
-                apart = new_node("apart", "Identity", T=node.proto.attr["T"])
-                apart.attr["_grappler_do_not_remove"].b = True
+                apart = fence("apart", node.proto.attr["T"].type)
                 name = assembler.add(apart, [tensors[node.inputs[0]]]).name
                 tensors[node.inputs[0]] = f"{name}:output:0"
             copy_nodes(assembler, [node], tensors)

@@ -1,6 +1,5 @@
 """The protocol for tapes, on TensorFlow."""
 
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -12,15 +11,15 @@ from lowtide.backends.tensorflow.capture import bounded_function
 from lowtide.backends.tensorflow.halves import Halves as trace_halves
 from lowtide.backends.tensorflow.halves import watched
 from lowtide.backends.tensorflow.loop_step import floating_names, writers_of
-from lowtide.errors import LowtideWarning
+from lowtide.notices import caution
 
 __all__ = ["trace_halves", "watched"]
 
 
 def may_differentiate() -> bool:
     if private.any_accumulator():
-        message = "lowtide: under a ForwardAccumulator calls run as they are, and save no memory."
-        warnings.warn(message, LowtideWarning, stacklevel=2)
+        message = "under a ForwardAccumulator calls run as they are, and save no memory."
+        caution(message)
         return False
     if tf.executing_eagerly():
         return private.any_tape()
@@ -35,7 +34,7 @@ def will_differentiate() -> bool:
     )
 
 
-def is_running_again() -> bool:
+def is_inside_block() -> bool:
     return private.interceptor() is not None
 
 

@@ -10,11 +10,11 @@ import tensorflow as tf
 
 from lowtide.backends.protocol import Program
 from lowtide.backends.tensorflow import functions, nodes, private
+from lowtide.backends.tensorflow.custom_gradients import forbid_gradient
 from lowtide.backends.tensorflow.disk_calls import swap_errors
 from lowtide.backends.tensorflow.emit import Emitter
 from lowtide.backends.tensorflow.functions import Assembler
 from lowtide.backends.tensorflow.prepare import Prepared, prepare
-from lowtide.backends.tensorflow.tape import forbid_gradient
 from lowtide.errors import UnsupportedError
 from lowtide.graph import Graph
 from lowtide.planning.ladder import Plan

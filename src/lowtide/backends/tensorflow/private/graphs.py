@@ -169,6 +169,14 @@ def noting_replicas() -> Iterator[list[str]]:
         _replicas.reset(token)
 
 
+def mirrored_devices(concrete: Any) -> list[str]:
+    """As `noting_replicas`, which hears nothing of a tf.function that was traced earlier."""
+    if len({tensor.device for tensor in concrete.captured_inputs}) < 2:
+        return []
+    strategies = (getattr(v, "_distribute_strategy", None) for v in concrete.graph.variables)
+    return next((list(found.extended.worker_devices) for found in strategies if found), [])
+
+
 _replicas = contextvars.ContextVar[list[str]]("replicas")
 
 
