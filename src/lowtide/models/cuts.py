@@ -9,9 +9,10 @@ from typing import Any
 from lowtide import backends, structure
 from lowtide.backends.protocol import CUT
 from lowtide.backends.tracing import unconverted
-from lowtide.models import masks, scene
+from lowtide.models import scene
 from lowtide.models.hooks import calls_wrapped, set_own_call, wrapped_call
 from lowtide.models.kinds import package_of_symbol
+from lowtide.models.masks import mask_of, set_mask
 
 _serial = itertools.count(1)
 
@@ -36,7 +37,7 @@ def _cut_leaf(leaf: Any) -> Any:
     if not (name := backends.owner(leaf)):
         return leaf
     marked = backends.load(name).mark_cut(leaf)
-    masks.set_mask(marked, masks.mask_of(leaf))
+    set_mask(marked, mask_of(leaf))
     return marked
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowtide import structure
-from lowtide.models import masks, scene
+from lowtide.models import scene
+from lowtide.models.masks import mask_of, set_mask
 from lowtide.models.surroundings import PLAIN, Place, Surroundings, is_tensor
 
 
@@ -47,13 +48,13 @@ def run_and_undo(run: Callable[[], Any], around: Surroundings, values: list[Any]
                 if added := [loss for loss in getattr(*slot) if id(loss) not in known]:
                     losses[index] = added
                 scene.replace_losses(slot, old)
-    masks = [masks.mask_of(leaf) for leaf in structure.flatten(result)[0]]
+    masks = [mask_of(leaf) for leaf in structure.flatten(result)[0]]
     return Outcome(result, masks, losses, assigned, edited, attributes)
 
 
 def leave_behind(outcome: Outcome, around: Surroundings) -> Any:
     for leaf, mask in zip(structure.flatten(outcome.result)[0], outcome.masks, strict=True):
-        masks.set_mask(leaf, mask)
+        set_mask(leaf, mask)
     for index, added in outcome.losses.items():
         getattr(*scene.losses_slot(around.layers[index])).extend(added)
     for index, contents in outcome.edited.items():

@@ -8,8 +8,9 @@ from lowtide import backends, structure
 from lowtide.backends.tracing import unconverted
 from lowtide.budget import BudgetLike
 from lowtide.errors import TraceError
-from lowtide.models import added_losses, hooks, masks, segments
+from lowtide.models import added_losses, hooks, segments
 from lowtide.models.kinds import is_layer, package_of_symbol
+from lowtide.models.masks import mask_of, set_mask
 from lowtide.models.stateless import Variables, carrying
 from lowtide.notices import Warner
 from lowtide.transforms import scan as loops
@@ -150,13 +151,13 @@ def warn_of_state(warn: Warner, layers: list[str]) -> None:
 
 
 def _with_masks(name: str, tree: Any) -> Named:
-    return {name: tree, _MASK + name: structure.map_leaves(masks.mask_of, tree)}
+    return {name: tree, _MASK + name: structure.map_leaves(mask_of, tree)}
 
 
 def _masked(named: Named, name: str) -> Any:
     leaves, attached = (structure.flatten(named[key])[0] for key in (name, _MASK + name))
     for leaf, mask in zip(leaves, attached, strict=True):
-        masks.set_mask(leaf, mask)
+        set_mask(leaf, mask)
     return named[name]
 
 

@@ -7,8 +7,9 @@ from typing import Any
 from lowtide import backends, structure
 from lowtide.backends.protocol import Call, Tensor, Traceable
 from lowtide.errors import TraceError
-from lowtide.models import cuts, masks, scene, segments
+from lowtide.models import cuts, scene, segments
 from lowtide.models.leftovers import Outcome, leave_behind, run_and_undo
+from lowtide.models.masks import mask_of, set_mask
 from lowtide.models.surroundings import Surroundings, survey
 from lowtide.notices import Warner
 from lowtide.structure import Outline
@@ -59,7 +60,7 @@ class PlannedCall:
 
     def _bind(self, around: Surroundings, args: Any, kwargs: Any) -> tuple[Call, Outline]:
         leaves, outline = structure.flatten((args, kwargs, [p.get() for p in around.tensors]))
-        call = self._backend.bind((leaves, [masks.mask_of(leaf) for leaf in leaves]), {})
+        call = self._backend.bind((leaves, [mask_of(leaf) for leaf in leaves]), {})
         kind = call.kind, outline, tuple(around.key), scene.context_key(), self._tapes.watched(call)
         return replace(call, kind=(*kind, call.symbolic, self._tapes.device())), outline
 
@@ -69,7 +70,7 @@ class PlannedCall:
         def traced(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
             (leaves, masks), _ = call.rebuild(tensors)
             for leaf, mask in zip(leaves, masks, strict=True):
-                masks.set_mask(leaf, mask)
+                set_mask(leaf, mask)
             args, kwargs, values = structure.unflatten(outline, leaves)
             with planning(), cuts.marked(around.layers, self._cut_names):
                 outcome = run_and_undo(lambda: fn(*args, **kwargs), around, values)

@@ -6,6 +6,7 @@ from typing import Any
 from lowtide import backends, structure
 from lowtide.budget import Budget
 from lowtide.models import added_losses, cuts, scene
+from lowtide.models.masks import mask_of, set_mask
 from lowtide.models.stateless import Variables
 from lowtide.notices import Warner
 from lowtide.transforms.blocks import planning_for
@@ -35,12 +36,12 @@ def traced_block(
         ):
             leaves, outline = structure.flatten(call())
         outlines.append(outline)
-        return leaves, list(map(masks.mask_of, leaves)), state, added
+        return leaves, list(map(mask_of, leaves)), state, added
 
     plan = planning_for(backends.load("jax"), chosen, warn, bool(options)) if chosen else None
     leaves, masks, state, added = blocks.checkpoint(traced, plan, options.swap if options else None)
     for leaf, mask in zip(leaves, masks, strict=True):
-        masks.set_mask(leaf, mask)
+        set_mask(leaf, mask)
     variables.write(state)
     losses.restore(added, lambda loss, _: loss)
     return structure.unflatten(outlines[-1], leaves)
