@@ -19,6 +19,8 @@ from lowtide.planning.ladder import Plan
 from lowtide.planning.segments import Segment, Segmenter
 
 _SMALL_CONSTANT = 1024  # elements; a larger one is passed in, and not copied into each program
+# Without a barrier XLA fuses these into the draw, and scrambles the seed again for each element.
+_SEEDING = {"StatelessRandomGetKeyCounter"}
 
 
 class CompiledTrace(Trace):
@@ -145,6 +147,10 @@ class _Programs:
             attributes = {key: value for key, value in proto.attr.items() if key[0] != "_"}
             bare = tf.compat.v1.NodeDef(name=f"n{place}", op=proto.op, attr=attributes)
             added = add_operation(assembler, op, bare, [tensors[value] for value in op.inputs])
+            if proto.op in _SEEDING:
+                types = tf.compat.v1.AttrValue(list={"type": [tf.uint64.as_datatype_enum] * 2})
+                barrier = nodes.new_node(f"b{place}", "XlaOptimizationBarrier", T=types)
+                added = assembler.add(barrier, assembler.tensors(added))
             tensors.update(zip(op.outputs, assembler.tensors(added), strict=True))
         for value in segment.outputs:
             assembler.result(tensors[value], lowered.spec(value).dtype)
