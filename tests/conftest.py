@@ -4,6 +4,8 @@ import ctypes
 import gc
 import os
 import sys
+import zlib
+from collections import defaultdict
 
 import pytest
 
@@ -12,7 +14,7 @@ _M_MMAP_THRESHOLD = -3
 
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=["tensorflow", "jax"], default="tensorflow")
-    parser.addoption("--all", action="store_true", help="also run the tests that are marked slow")
+    parser.addoption("--all", action="store_true", help="run slow tests, and sampled ones in full")
 
 
 def pytest_configure(config):
@@ -36,10 +38,22 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+def _is_left_out(item, siblings):
+    """Of a sampled test, one case runs, or every nth. Its name decides which."""
+    if (sample := item.get_closest_marker("sample")) is None:
+        return item.get_closest_marker("slow") is not None
+    every = sample.kwargs.get("every", len(siblings))
+    return (siblings.index(item) + zlib.crc32(item.originalname.encode())) % every != 0
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("all"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+        cases = defaultdict(list)
+        for item in items:
+            cases[item.function].append(item)
+        left_out = {item for item in items if _is_left_out(item, cases[item.function])}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     gc.freeze()  # each collection would otherwise walk all that the frameworks have imported
 
 

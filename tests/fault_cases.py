@@ -16,7 +16,6 @@ from dataclasses import dataclass
 
 import framework as fw
 import numpy as np
-import pytest
 from helpers import precision, sgd
 
 # Activations are ROWS x STEPS x WIDTH: large enough to be planned, even in half precision.
@@ -90,20 +89,6 @@ def case(**options):
         return build
 
     return register
-
-
-def crossed(modes, quick, cases=CASES):
-    """Each case in each mode, as pytest parameters. Only one pair in `quick` is not marked slow."""
-    return [
-        pytest.param(
-            case,
-            *mode,
-            id="-".join(map(str, (case.name, *mode))),
-            marks=[pytest.mark.slow] if (row + column) % quick else [],
-        )
-        for row, case in enumerate(cases)
-        for column, mode in enumerate(modes)
-    ]
 
 
 def _subclass(base, methods, parts):

@@ -8,11 +8,14 @@ import subprocess
 import sys
 import textwrap
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 from framework import nest
 
 import lowtide
+
+ROOT = Path(__file__).parents[1]
 
 # An activation of ROWS x WIDTH is large enough to be planned and for the allocator to count it.
 ROWS, FEATURES, WIDTH = 4096, 8, 32
@@ -130,3 +133,16 @@ def run_python(code, *arguments, **environment):
     )
     assert done.returncode == 0, f"{done.returncode} {done.stdout} {done.stderr}"
     return done.stdout
+
+
+def code_blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def run_page(page):
+    """A page's Python as one script, in a file since AutoGraph reads source. Returns its names."""
+    script = Path(page).with_suffix(".py").absolute()
+    script.write_text("\n".join(code_blocks(page, "python")))
+    names = {"__name__": script.stem}
+    exec(compile(script.read_text(), script, "exec"), names)
+    return names

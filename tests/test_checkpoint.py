@@ -158,6 +158,7 @@ FORMS = [
     [(form, False) for form in FORMS]
     + [(form, True) for form in (methods, layers, functional_model, decorated_call, nested)],
 )
+@pytest.mark.sample(every=5)
 def test_each_form_saves_memory_with_the_same_gradients(library, form, graph):
     body = built(library, 30)
     groups = [body[start : start + 5] for start in range(0, 30, 5)]
@@ -341,6 +342,7 @@ def test_inside_a_while_loop_whose_length_is_a_tensor():
 @pytest.mark.parametrize(
     "mode", ["graph", "run_eagerly", "jit_compile", "limited", "whole_limited"]
 )
+@pytest.mark.sample
 def test_under_fit(library, mode):
     def fitted(wrap, limit):
         body = built(library, 4)
@@ -355,6 +357,7 @@ def test_under_fit(library, mode):
     assert_same(limited, fitted(plain, plain))
 
 
+@pytest.mark.slow
 def test_tf_gradients_with_eager_execution_disabled():
     run_python("""
         import numpy as np, tensorflow as tf
@@ -404,6 +407,7 @@ def test_a_model_that_holds_checkpointed_layers_saves_as_if_it_did_not(library, 
 
 
 @pytest.mark.parametrize("backward", [True, False], ids=["trained", "never_differentiated"])
+@pytest.mark.sample
 def test_memory_is_flat_over_200_steps(backward):
     model = sequential_model(keras, built(keras, 4), lowtide.checkpoint)
 

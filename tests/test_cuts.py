@@ -93,6 +93,7 @@ def held(model):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.sample
 def test_a_tape_keeps_only_the_cuts_and_the_last_block(library, way, capsys):
     model = WAYS[way](library, None)
     assert_same(gradients(model), gradients(functional(library)))
@@ -102,6 +103,7 @@ def test_a_tape_keeps_only_the_cuts_and_the_last_block(library, way, capsys):
 
 
 @pytest.mark.parametrize("way", ["functional", "by_name"])
+@pytest.mark.sample
 def test_fit_applies_cuts_although_the_plain_step_would_fit(library, way, capsys):
     def trained(model):
         model.compile(sgd(library), "mse")
@@ -180,6 +182,7 @@ def test_a_cut_that_saves_nothing_says_so():
         gradients(model)
 
 
+@pytest.mark.slow
 def test_cuts_survive_saving_and_need_no_lowtide(tmp_path):
     import tf_keras
 

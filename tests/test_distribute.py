@@ -1,4 +1,4 @@
-"""Runs the checks of distributed.py in processes of their own."""
+"""Runs the checks of strategy_checks.py in processes of their own."""
 
 import socket
 import subprocess
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).with_name("distributed.py")
+SCRIPT = Path(__file__).with_name("strategy_checks.py")
 
 
 def run_together(*argument_lists):

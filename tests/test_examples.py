@@ -8,10 +8,8 @@ import pytest
 
 
 def run(name, **sizes):
-    """The plain step's result and memory, and those of the other ways."""
     script = runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))
-    results = script["main"](**sizes)
-    return results.pop("plain"), results.values()
+    return script["main"](**sizes)
 
 
 @pytest.mark.parametrize(
@@ -23,8 +21,13 @@ def run(name, **sizes):
     ],
 )
 def test_an_example_gives_the_same_results_in_less_memory(name, sizes):
-    (expected, plain), others = run(name, **sizes)
+    others = run(name, **sizes)
+    expected, plain = others.pop("plain")
     assert others
-    for result, added in others:
+    for result, added in others.values():
         assert np.linalg.norm(result - expected) < 1e-3 * np.linalg.norm(expected)
         assert 0 < added < 0.8 * plain
+
+
+def test_input_gradients_find_the_columns_that_matter():
+    assert list(run("input_gradients", rows=5000)[:2]) == [3, 7]

@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from fault_cases import crossed
+from fault_cases import CASES
 from helpers import (
     ROWS,
     WIDTH,
@@ -24,6 +24,8 @@ import lowtide
 
 # Two cases leave weights without a gradient on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
+
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 
 def next_draws(keras, model, x):
@@ -79,21 +81,23 @@ def train_with_own_step(case, transform):
         return {"steps": steps, **state(model, optimizer), "draws": draws}
 
 
+# Both methods run the same train function, so one package for each covers both packages too.
+@each_case
 @pytest.mark.parametrize(
-    ("case", "library"), crossed([["keras"], ["tf_keras"]], quick=2), indirect=["library"]
+    ("library", "method"), [("keras", fit), ("tf_keras", train_on_batch)], indirect=["library"]
 )
 # tf_keras merges repeated rows of a sparse gradient, and their number depends on the data.
 @pytest.mark.filterwarnings(r"ignore:.*run time. the size of \S+ \(UnsortedSegmentSum\)\.$")
-def test_limit(case, library, capsys):
-    # Both methods run the same train function, so one package for each covers both packages too.
-    method = fit if library is keras else train_on_batch
+@pytest.mark.sample(every=3)
+def test_limit(case, library, method, capsys):
     expected = train_with_keras(case, library, method, lambda model: model)
     actual = train_with_keras(case, library, method, lambda model: lowtide.limit(model, "min"))
     assert_same(actual, expected, case.tolerance)
     assert_recomputed(capsys)
 
 
-@pytest.mark.parametrize("case", crossed([[]], quick=6))
+@each_case
+@pytest.mark.sample(every=11)
 def test_function(case, capsys, tmp_path):
     expected = train_with_own_step(case, tf.function)
     actual = train_with_own_step(case, lowtide.function("min"))
@@ -175,6 +179,7 @@ def test_the_budget_holds_over_a_shorter_last_batch(capsys):
     assert_recomputed(capsys)
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_twenty_models(capsys):
     def train_and_delete():
         # The table is large enough for the allocator to count it.

@@ -171,6 +171,7 @@ def test_a_loop_is_counted_by_what_its_trips_keep():
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.sample
 def test_an_rnn_is_counted(library, kind):
     layer, x = getattr(library.layers, kind)(WIDTH), tf.ones((ROWS, 12, WIDTH))
     layer(x[:1])
@@ -212,6 +213,7 @@ def test_each_shape_is_traced_once():
     assert traced == [ROWS, ROWS // 2, 2 * ROWS]
 
 
+@pytest.mark.slow
 def test_only_so_many_plans_are_kept():
     graphs = weakref.WeakSet()
 
@@ -245,6 +247,7 @@ def test_many_shapes_with_ample_room_are_not_each_traced():
 
 @pytest.mark.parametrize("budget", ["min", "1GB"])
 @pytest.mark.parametrize("seed", [None, 7], ids=["global seed", "own seed"])
+@pytest.mark.sample
 def test_a_new_shape_does_not_restart_a_random_stream(budget, seed):
     tf.random.set_seed(0)
 

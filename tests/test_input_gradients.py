@@ -237,6 +237,7 @@ def test_the_bar_shows_rate_and_time_left(model, capsys):
     assert re.search(r"100%.*<00:00, +[\d.k]+ rows/s", capsys.readouterr().err)
 
 
+@pytest.mark.slow
 def test_halving_and_constant_memory(tmp_path):
     cap, threshold = str(64 * 2**20), "65536"
     run = in_fresh_process(

@@ -1,4 +1,4 @@
-"""Input gradients of Dask arrays, and the guide, which uses them."""
+"""Input gradients of Dask arrays."""
 
 import os
 import re
@@ -14,26 +14,7 @@ from gradient_helpers import assert_close, by_hand, mlp, rows, taped
 
 import lowtide
 
-ROOT = Path(__file__).parents[1]
 X = rows(400, 4)
-
-
-@pytest.fixture(autouse=True)
-def _dasks_own_distributed(monkeypatch):
-    """The folder of tests has a script called distributed.py, which would hide Dask's package."""
-    monkeypatch.setattr(sys, "path", [p for p in sys.path if Path(p) != Path(__file__).parent])
-
-
-def test_the_guide_and_the_example_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs/input-gradients.md").read_text()
-    script = tmp_path / "guide.py"
-    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
-    names = runpy.run_path(str(script))
-    assert_close(np.load("grads.npy"), taped(names["model"], names["x"]))
-    assert_close(names["mean"], np.abs(names["grads"]).mean(axis=0))
-    example = runpy.run_path(str(ROOT / "examples/input_gradients.py"))
-    assert set(example["main"](rows=2000)[:2]) == {3, 7}
 
 
 def test_the_result_is_lazy_and_keeps_the_weights_of_the_call():
@@ -51,6 +32,7 @@ def test_the_result_is_lazy_and_keeps_the_weights_of_the_call():
         lowtide.input_gradients(model, data, out="out.npy")
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker(tmp_path):
     import dask
     import dask.array as da

@@ -86,6 +86,7 @@ def test_a_report_is_labelled_as_an_estimate_and_can_be_saved(tmp_path):
 
 
 @each_inspection
+@pytest.mark.sample
 def test_training_goes_on_as_if_nobody_had_looked(library, inspect, capsys):
     def train(look):
         model, losses = stateful(library), []
@@ -220,6 +221,7 @@ def test_measure_has_its_figures_after_an_exception():
     assert measured.seconds > 0
 
 
+@pytest.mark.slow
 def test_without_onednn_measure_reads_the_process_and_a_plan_still_saves():
     script = """
         import json, tensorflow as tf, lowtide

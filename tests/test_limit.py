@@ -67,14 +67,17 @@ def subclassed(keras, call=None):
     return model
 
 
+@pytest.mark.sample
 def test_sequential(library, same_as_plain):
     same_as_plain(lambda: compiled(library, metrics=["mae"]), lambda model: fit(model, epochs=2))
 
 
+@pytest.mark.sample
 def test_subclassed_and_unbuilt(library, same_as_plain):
     same_as_plain(lambda: subclassed(library))
 
 
+@pytest.mark.sample
 def test_functional_with_several_inputs_and_outputs(library, same_as_plain):
     def build():
         library.utils.set_random_seed(0)
@@ -91,6 +94,7 @@ def test_functional_with_several_inputs_and_outputs(library, same_as_plain):
     assert set(logs) == {"loss", "p_loss", "q_loss"}
 
 
+@pytest.mark.sample
 def test_custom_train_step_with_two_optimizers(library, same_as_plain):
     class Adversarial(library.Model):
         def __init__(self):
@@ -122,6 +126,7 @@ def test_custom_train_step_with_two_optimizers(library, same_as_plain):
     assert set(same_as_plain(build, lambda model: fit(model))) == {"critic", "maker"}
 
 
+@pytest.mark.sample
 def test_adam_with_a_schedule_clipping_and_weight_decay(library, same_as_plain):
     def build():
         rate = library.optimizers.schedules.ExponentialDecay(0.01, 1, 0.5)
@@ -131,6 +136,7 @@ def test_adam_with_a_schedule_clipping_and_weight_decay(library, same_as_plain):
     same_as_plain(build)
 
 
+@pytest.mark.sample
 def test_train_on_batch(library, same_as_plain):
     def train(model):
         weights = np.linspace(0, 2, ROWS, dtype="float32")
@@ -143,6 +149,7 @@ def test_train_on_batch(library, same_as_plain):
     same_as_plain(lambda: compiled(library, metrics=["mae"]), train)
 
 
+@pytest.mark.sample
 def test_callbacks_and_validation(library, same_as_plain):
     def train(model):
         steps = []
@@ -169,6 +176,7 @@ def test_callbacks_and_validation(library, same_as_plain):
     [{"class_weight": {0: 0.2, 1: 3.0}}, {"sample_weight": np.linspace(0, 2, 3 * ROWS)}],
     ids=lambda weights: next(iter(weights)),
 )
+@pytest.mark.sample
 def test_weighted_rows(library, same_as_plain, weights):
     def build():
         loss = library.losses.BinaryCrossentropy(from_logits=True)
@@ -178,6 +186,7 @@ def test_weighted_rows(library, same_as_plain, weights):
     same_as_plain(build, lambda model: fit(model, x, (y > 0).astype("int32"), **weights))
 
 
+@pytest.mark.sample
 def test_dataset_of_unknown_length_with_a_shorter_last_batch(library, same_as_plain):
     data = tf.data.Dataset.from_tensor_slices(batch(2 * ROWS + 100)).batch(ROWS)
 
@@ -193,6 +202,7 @@ def test_dataset_of_unknown_length_with_a_shorter_last_batch(library, same_as_pl
     assert steps[-1] == 6
 
 
+@pytest.mark.sample
 def test_endless_dataset_is_read_no_further_than_plain(library, same_as_plain):
     data = tf.data.Dataset.from_tensor_slices(batch(3 * ROWS)).batch(ROWS).repeat()
     same_as_plain(
@@ -200,6 +210,7 @@ def test_endless_dataset_is_read_no_further_than_plain(library, same_as_plain):
     )
 
 
+@pytest.mark.sample
 def test_steps_per_execution_that_does_not_divide_the_epoch(library, same_as_plain):
     def train(model):
         return fit(model, epochs=2), int(model.optimizer.iterations.numpy())
@@ -207,6 +218,7 @@ def test_steps_per_execution_that_does_not_divide_the_epoch(library, same_as_pla
     assert same_as_plain(lambda: compiled(library, steps_per_execution=2), train)[1] == 6
 
 
+@pytest.mark.sample
 def test_loss_scaling_skips_a_step_that_overflows(library, same_as_plain):
     def build():
         scaled = library.mixed_precision.LossScaleOptimizer(sgd(library), initial_scale=1024.0)
@@ -224,6 +236,7 @@ def test_loss_scaling_skips_a_step_that_overflows(library, same_as_plain):
     same_as_plain(build, train)
 
 
+@pytest.mark.sample
 def test_a_second_compile_keeps_the_limit_and_sees_what_changed(library, capsys):
     def train(prepare):
         class Gain(library.layers.Layer):
@@ -245,6 +258,7 @@ def test_a_second_compile_keeps_the_limit_and_sees_what_changed(library, capsys)
     assert_recomputed(capsys)
 
 
+@pytest.mark.sample
 def test_limit_before_compile(library, capsys):
     model = stack(library)
     assert lowtide.limit(model, "min") is model
@@ -253,6 +267,7 @@ def test_limit_before_compile(library, capsys):
     assert_recomputed(capsys)
 
 
+@pytest.mark.sample
 def test_limit_and_unlimit_in_the_middle_of_training(library, capsys):
     plain, model = compiled(library), compiled(library)
     for change, planned in [
@@ -282,6 +297,7 @@ def test_other_models_and_inference_are_not_limited(library):
 
 
 @pytest.mark.parametrize("budget", ["auto", "1GB", "100%", None])
+@pytest.mark.sample
 def test_the_plain_step_runs_in_silence_when_it_fits(budget, capsys):
     model, plain = lowtide.limit(compiled(keras, depth=3), budget), compiled(keras, depth=3)
     assert_same((fit(model), state(model)), (fit(plain), state(plain)))
@@ -301,6 +317,7 @@ def test_one_status_line_comes_before_the_first_step(capsys):
     assert after <= 0.61 * before
 
 
+@pytest.mark.sample
 def test_eager_mode_is_set_aside_with_one_notice(library, capsys):
     model = lowtide.limit(compiled(library, run_eagerly=True), "min")
     with pytest.warns(lowtide.LowtideWarning, match="run_eagerly") as caught:
@@ -380,6 +397,7 @@ def test_untraceable_code_is_named_by_its_line(library):
     assert_same(model.get_weights(), before, tolerance=0)
 
 
+@pytest.mark.sample
 def test_an_impossible_budget_changes_nothing_and_its_minimum_works(library, capsys):
     def build():
         return compiled(library, library.layers.BatchNormalization())
@@ -425,6 +443,7 @@ def test_a_saved_model_loads_and_trains_without_lowtide(tmp_path):
     assert_same([float(loss) for loss in run_python(script, tmp_path).split()], expected)
 
 
+@pytest.mark.sample
 def test_a_deleted_model_is_freed(library, capsys):
     model = lowtide.limit(compiled(library), "min")
     fit(model)

@@ -28,6 +28,7 @@ def step_memory(model, x, y):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sample
 def test_the_measured_peak_is_close_under_the_budget(name):
     model, x, y = MODELS[name]()
     plain = step_memory(model, x, y)
@@ -39,6 +40,7 @@ def test_the_measured_peak_is_close_under_the_budget(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sample
 def test_the_smallest_plan_gives_the_same_results(name):
     model, x, y = MODELS[name]()
     assert lowtide.verify(model, x[:4], y[:4]).recomputed > 0
@@ -60,6 +62,7 @@ def test_a_model_trains_under_an_allocator_too_small_for_its_plain_step():
 
 
 @pytest.mark.parametrize("spelling", ["pair", "list"])
+@pytest.mark.slow
 def test_a_dense_block_takes_linear_memory(spelling):
     def sizes(depth):
         model, x, y = zoo.densenet((depth,), batch=6, spelling=spelling)

@@ -35,6 +35,7 @@ def contrastive(forward, model, x):
 
 @each_mode
 @pytest.mark.parametrize("size", [1, 7, 23])
+@pytest.mark.sample(every=5)
 def test_a_loss_across_rows_is_exact(library, size, graph):
     model = stack(library, library.layers.ActivityRegularization(l2=0.1), depth=2)
     forward = lowtide.microbatch(model, size)
@@ -71,6 +72,7 @@ def test_nested_arguments_masks_and_code_that_cannot_be_traced():
 
 
 @each_mode
+@pytest.mark.sample
 def test_one_slice_is_held_at_a_time(graph):
     model, x = stack(keras, depth=12), tf.constant(batch(8 * ROWS)[0])
 
@@ -152,6 +154,7 @@ def tagger(keras, reduction):
     ],
     indirect=["library"],
 )
+@pytest.mark.sample
 def test_accumulation_equals_the_whole_batch(library, reduction):
     """Slices of 7, 7 and 1 rows, the second all padding."""
     random = np.random.default_rng(0)
@@ -200,6 +203,7 @@ def test_clipping_acts_on_the_sum():
     assert_same(state(model), state(plain))
 
 
+@pytest.mark.sample
 def test_loss_scaling_and_a_frozen_layer(library):
     def trained(prepare):
         with precision(library, "mixed_float16"):
@@ -237,6 +241,7 @@ def test_an_impossible_budget_changes_nothing_and_its_minimum_works():
     assert_same(state(model), state(plain))
 
 
+@pytest.mark.sample
 def test_batch_norm_is_split_only_on_request(library):
     def build():
         return compiled(library, library.layers.BatchNormalization(name="the_norm"), depth=8)

@@ -78,6 +78,7 @@ def test_named_inputs_and_outputs_get_data_that_suits_their_losses(library, comm
     assert re.search(r"4x7.*\n.*variables agree", out)
 
 
+@pytest.mark.slow
 def test_plan_verify_and_the_callback_on_jax(tmp_path):
     model = compiled(keras)
     model.save(tmp_path / "m.keras")

@@ -16,6 +16,7 @@ def budgets(planner, count=8):
 
 
 @pytest.mark.parametrize("seed", range(200))
+@pytest.mark.sample(every=3)
 def test_plans_for_random_graphs(seed):
     graph = training_step(seed)
     expected = interpret(graph, with_frees(graph, range(len(graph.ops))))

@@ -66,6 +66,7 @@ def nested_rollout(loop, graph, **options):
     [{}, {"snapshots": 2}, {"budget": "min", "truncate": 5}, {"budget": None, "swap": "disk"}],
     ids=str,
 )
+@pytest.mark.sample
 def test_results_gradients_and_state_equal_the_loops(options, graph):
     assert_same(
         nested_rollout(lowtide.scan, graph, **options),
@@ -87,6 +88,7 @@ def twice(loop):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.sample(every=7)
 def test_known_faults(case):
     if draws_statefully(case, keras):
         pytest.skip("no plain loop has these streams; see the test of stateful draws")
@@ -182,6 +184,7 @@ def wide_step(graph, **options):
 
 
 @each_mode
+@pytest.mark.sample
 def test_the_budget_holds(graph):
     plain = added_by(wide_step(graph)).added
     with pytest.raises(lowtide.BudgetError, match="scan of 60 steps") as caught:
@@ -220,6 +223,7 @@ def simulator(keras, loop, width=4, hidden=8, length=9, **options):
     return model
 
 
+@pytest.mark.sample
 def test_under_a_plain_fit_with_an_open_batch_size(library, capsys):
     def fitted(model):
         x = X.numpy().reshape(-1, 4)
@@ -232,6 +236,7 @@ def test_under_a_plain_fit_with_an_open_batch_size(library, capsys):
 
 
 @pytest.mark.parametrize("taped", [False, True], ids=["fit", "tape"])
+@pytest.mark.sample
 def test_a_models_budget_reaches_the_scan_inside(taped):
     x, budget = tf.ones((1024, 64)), 16 * 2**20
 
@@ -275,13 +280,13 @@ def test_an_unused_result_gives_neither_nan_nor_zeros():
 
 
 def test_python_state_never_goes_stale_and_an_equal_step_compiles_once():
-    from lowtide.backends.tensorflow import loops
+    from lowtide.backends.tensorflow import loop_call
 
     def power(factor):
         def f(carry, _):
             return tf.cond(carry > 0, lambda: carry * factor, lambda: carry), None
 
-        return float(lowtide.scan(f, 1.0, length=3)[0]), next(reversed(loops._compiled))
+        return float(lowtide.scan(f, 1.0, length=3)[0]), next(reversed(loop_call._compiled))
 
     (first, key), (second, other), (third, again) = map(power, (2.0, 3.0, 2.0))
     assert (first, second, third) == (8, 27, 8)

@@ -39,6 +39,7 @@ def taped(forward, model):
     return tape.gradient(loss, model.trainable_variables)
 
 
+@pytest.mark.sample
 def test_swapping_alone_keeps_the_budget_and_repeats_nothing(library, tmp_path):
     plain, model = (compiled(library, depth=DEPTH) for _ in range(2))
     lowtide.limit(model, 8 * ACTIVATION, swap=tmp_path, recompute=False)
@@ -53,6 +54,7 @@ def test_swapping_alone_keeps_the_budget_and_repeats_nothing(library, tmp_path):
 
 @pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
 @pytest.mark.parametrize("entry", [lowtide.limit, lowtide.checkpoint])
+@pytest.mark.sample
 def test_under_a_tape(entry, graph, tmp_path):
     model, budget = stack(keras, depth=DEPTH), 8 * ACTIVATION
     expected = taped(model, model)
@@ -210,6 +212,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.sample
 def test_a_fault_in_mid_step_changes_no_weight(library, fault, tmp_path, monkeypatch):
     """It hits the last transfer, by when most gradients are ready."""
     method, damage, message = FAULTS[fault]
@@ -268,6 +271,7 @@ def test_removing_the_folder_in_mid_step_loses_nothing_and_stops_the_next(tmp_pa
         taped(model, model)
 
 
+@pytest.mark.slow
 def test_disk_use_is_flat_over_200_steps(tmp_path, monkeypatch):
     sizes, original = [], SwapFile.read
 

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import tensorflow as tf
-from fault_cases import CASES, crossed, unwrapped
+from fault_cases import CASES, unwrapped
 from helpers import assert_same, state
 
 import lowtide
@@ -107,9 +107,9 @@ MODES += [("tf_keras", "checkpoint", False), ("tf_keras", "checkpoint", True)]
 MODES += [("tf_keras", "checkpoint_model", False), ("tf_keras", "limit", False)]
 
 
-@pytest.mark.parametrize(
-    ("case", "library", "entry", "graph"), crossed(MODES, quick=8), indirect=["library"]
-)
+@pytest.mark.parametrize(("library", "entry", "graph"), MODES, indirect=["library"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.sample(every=13)
 def test_case(case, library, entry, graph, second_runs):
     wrap, prepare, reference = ENTRY_POINTS[entry]
     planned = entry not in ("checkpoint", "checkpoint_model")

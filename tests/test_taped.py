@@ -85,6 +85,7 @@ def in_use():
     return tf.config.experimental.get_memory_info("CPU:0")["current"]
 
 
+@pytest.mark.sample
 def test_one_call_keeps_its_budget(library, planned, capsys):
     model = net(library, depth=24)
     expected, budget = gradients(model), added(lambda: gradients(model)) // 2
@@ -94,6 +95,7 @@ def test_one_call_keeps_its_budget(library, planned, capsys):
     assert added(lambda: gradients(model)) <= budget
 
 
+@pytest.mark.slow
 def test_a_loop_of_200_calls_keeps_an_eighth_of_its_memory():
     with_skip = lambda self, x: x * 0.5 + 0.1  # noqa: E731
     model = net(keras, with_skip, depth=6)
@@ -116,6 +118,7 @@ def test_a_loop_inside_a_graph(library):
 @pytest.mark.parametrize("source", ["tf.random", "dropout", "lstm"])
 @pytest.mark.parametrize("graph", [False, True], ids=["eager", "graph"])
 @pytest.mark.filterwarnings("ignore:.*known only at run time")
+@pytest.mark.sample(every=5)
 def test_calls_that_gave_up_their_tensors_see_the_same_draw(library, source, graph):
     class Noisy(library.Model):
         def __init__(self):
@@ -271,6 +274,7 @@ def test_two_blocks_do_not_draw_the_same_numbers(graph):
     assert len({draw.numpy().tobytes() for draw in found}) == 3
 
 
+@pytest.mark.sample
 def test_persistent_tape(library, planned):
     def both(model):
         with tf.GradientTape(persistent=True) as tape:
@@ -359,6 +363,7 @@ def test_forward_mode_is_never_silently_wrong(planned):
 
 
 @pytest.mark.parametrize("backward", [True, False], ids=["trained", "never_differentiated"])
+@pytest.mark.sample
 def test_memory_is_flat_over_200_steps(backward):
     model = lowtide.limit(net(keras), "min")
 
@@ -379,6 +384,7 @@ def test_memory_is_flat_over_200_steps(backward):
         gc.enable()
 
 
+@pytest.mark.sample
 def test_a_deleted_model_is_freed(library, planned):
     model = planned(net(library))
     gradients(model, calls=2)
@@ -390,6 +396,7 @@ def test_a_deleted_model_is_freed(library, planned):
     assert [reference() for reference in references] == [None, None]
 
 
+@pytest.mark.sample
 def test_an_impossible_budget_changes_nothing_and_its_minimum_works(library, planned):
     def build():
         norm = library.layers.BatchNormalization()
@@ -419,6 +426,7 @@ def test_too_many_calls_for_the_budget_are_named():
     assert_same(gradients(model, calls=2), gradients(net(keras), calls=2))
 
 
+@pytest.mark.sample
 def test_what_no_tape_records_is_untouched(library, tmp_path, capsys):
     def uses(model):
         with tf.GradientTape() as tape, tape.stop_recording():
@@ -441,6 +449,7 @@ def test_what_no_tape_records_is_untouched(library, tmp_path, capsys):
     assert not status_lines(capsys)
 
 
+@pytest.mark.sample
 def test_a_limited_model_inside_another_that_is_fitted(library):
     def fitted(prepare):
         inner = prepare(stack(library))
@@ -463,6 +472,7 @@ def with_a_branch(self, x):
 
 
 @pytest.mark.parametrize("between", [with_numpy, with_a_branch])
+@pytest.mark.sample
 def test_a_model_that_cannot_be_traced_still_saves_memory(library, between):
     model = net(library, between, depth=6, block=5)
     expected, plain = gradients(model), added(lambda: gradients(model))
@@ -490,6 +500,7 @@ def test_a_mistake_in_the_call_is_not_blamed_on_tracing():
     assert_same(gradients(model), gradients(net(keras)))
 
 
+@pytest.mark.sample
 def test_a_call_that_is_a_tf_function_is_planned_too(planned):
     inner = net(keras, depth=24)
 
@@ -565,6 +576,7 @@ def test_numbers_that_a_call_changes_change_on_every_call(planned):
 
 
 @pytest.mark.parametrize("what", ["regularizer", "keys", "set"])
+@pytest.mark.sample
 def test_changes_inside_other_objects_count(what, planned):
     penalty, options, skipped = keras.regularizers.L2(1e-6), {"a": True}, set()
 

@@ -54,6 +54,7 @@ def outcomes(search):
 
 
 @pytest.mark.parametrize("kind", [Grid, PerSample])
+@pytest.mark.sample
 def test_five_oversized_trials_in_a_row_do_not_end_the_search(kind, tmp_path):
     arguments = (X, Y) if kind is Grid else ()
     search = searcher(kind, tmp_path)
@@ -70,6 +71,7 @@ def test_five_oversized_trials_in_a_row_do_not_end_the_search(kind, tmp_path):
             assert_same(best.get_weights(), weights, 0)
 
 
+@pytest.mark.slow
 def test_a_search_resumes_after_oversized_trials(tmp_path):
     class Random(Budgeted, keras_tuner.RandomSearch):
         pass
@@ -89,6 +91,7 @@ def test_other_failures_in_a_row_still_end_it(tmp_path):
         searcher(Broken, tmp_path).search()
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_20_trials(tmp_path):
     search = searcher(PerSample, tmp_path, lambda hp: build(hp, list(range(520, 500, -1))))
     search.search()

@@ -6,7 +6,7 @@ import framework
 import keras
 import numpy as np
 import pytest
-from fault_cases import CASES, crossed, unwrapped
+from fault_cases import CASES, unwrapped
 from helpers import assert_recomputed, assert_same, state, status_lines
 
 import lowtide
@@ -28,7 +28,10 @@ def train(case, prepare=unwrapped, wrap=unwrapped):
     return {"losses": losses, **state(model)}
 
 
-@pytest.mark.parametrize("case", crossed([[]], 4, [c for c in CASES if c.name not in INAPPLICABLE]))
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.name not in INAPPLICABLE], ids=lambda case: case.name
+)
+@pytest.mark.sample(every=7)
 def test_known_fault(case, capsys):
     expected = train(case)
     swaps = case.name == "block_in_while_loop"  # XLA's own fusion leaves nothing to recompute

@@ -44,6 +44,7 @@ def gradients(loop, **options):
 @pytest.mark.parametrize(
     "options", [{}, {"snapshots": 2}, {"budget": "min"}, {"snapshots": 3, "truncate": 4}], ids=str
 )
+@pytest.mark.sample
 def test_scan(options):
     assert_same(gradients(lowtide.scan, **options), gradients(python_loop, **options))
 
@@ -87,6 +88,7 @@ class Rollout(keras.Model):
 
 
 @pytest.mark.parametrize("budget", [None, "1GB"])
+@pytest.mark.sample
 def test_a_step_that_changes_variables_and_adds_losses(budget):
     def train(loop, prepare):
         keras.utils.set_random_seed(0)

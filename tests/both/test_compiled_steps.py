@@ -47,6 +47,7 @@ def example(rows=16384, width=32, depth=24):
 
 @measurable
 @pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.sample
 def test_the_measured_peak_keeps_the_budget(swap, tmp_path):
     arguments, plain = example(), fw.jit(gradient)
     options = {"swap": tmp_path, "recompute": False} if swap else {}
@@ -71,6 +72,7 @@ def test_the_plain_peak_is_the_compilers():
     [{"budget": "auto"}, {"budget": None, "cuts": ["dropout"]}, {"budget": None, "swap": "disk"}],
     ids=["plain", "cuts", "swap"],
 )
+@pytest.mark.sample
 def test_fit(options, expected, capsys):
     with lowtide.measure() as measured:
         assert_same(trained(lowtide.limit(model_with_state(), **options)), expected)

@@ -50,6 +50,7 @@ def test_blocks_save_memory_even_on_a_cpu(plain):
 
 
 @pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.sample
 def test_a_budget_holds(plain, swap, tmp_path):
     options = {"swap": tmp_path, "recompute": False} if swap else {}
     step = in_blocks(lambda fn: lowtide.checkpoint(fn, "12MiB", **options), 24)

@@ -41,6 +41,7 @@ def two_steps(fn):
 
 @pytest.mark.parametrize("budget", ["min", "auto"])
 @pytest.mark.parametrize("through_jit", [False, True])
+@pytest.mark.sample
 def test_donated_state_is_freed_and_counts_once(budget, through_jit):
     if through_jit:
         donating = lowtide.function(jax.jit(step, donate_argnums=0), budget)
@@ -72,6 +73,7 @@ def test_host_swapping_parks_activations_in_pinned_memory(monkeypatch):
 
 
 @pytest.mark.parametrize("swap", [None, "disk"])
+@pytest.mark.sample
 def test_two_replicas_with_a_budget_equal_two_without(swap, capsys):
     def model():
         return compiled(keras, keras.layers.BatchNormalization(), keras.layers.Dropout(0.2, seed=1))

@@ -107,6 +107,7 @@ def convolution(layer, x):
 
 
 @pytest.mark.parametrize("block", [nested_calls, control_flow, convolution])
+@pytest.mark.sample
 def test_gradients_match_jit(block):
     step, args = gradients_of(block), example(depth=3)
     assert_same(recomputing(step, *args)(*args), jax.jit(step)(*args))
@@ -233,6 +234,7 @@ def test_mutable_references_are_refused():
 
 
 @pytest.mark.parametrize(("budget", "shapes"), [("min", 1), ("auto", 10)])
+@pytest.mark.sample
 def test_a_deleted_model_is_freed(budget, shapes):
     class Model:
         def __init__(self):

@@ -23,6 +23,7 @@ _PRICE_RANGE = 0.15  # memory this share below the peak is e times cheaper
 _DEAR_CANDIDATES = 32  # only the largest buffers are worth a dear move
 _SMALL_GRAPH = 32  # stages; few choices make each count, and random tries are cheap
 _TRIES = 150
+_MOST_UNDONE = 20_000  # runs; near a long chain's floor, each vain try takes back dozens
 _SWEEP_HEADROOMS = (1.0, 1.06, 1.12, 1.2, 1.3, 1.45)
 
 Profile = NDArray[np.int64]
@@ -88,14 +89,17 @@ def reclaim(timeline: Timeline, ceiling: int, requested: Container[int] = ()) ->
         for key in keys[1 : -1 if op in requested else None]
     ]
     repeats.sort(key=lambda key: (-timeline.cost_of(key), -key))
-    profile = timeline.profile()
+    profile, wasted = timeline.profile(), 0
     for key in repeats:
+        if wasted > _MOST_UNDONE:
+            break
         if key in timeline.runs[key % timeline.n][1:] and _may_keep(
             timeline, key, profile, ceiling
         ):
             edit = timeline.edit([], [key])
             if timeline.peak() > ceiling:
                 timeline.undo(edit)
+                wasted += len(edit[1])
             profile = timeline.profile()
 
 
