@@ -21,7 +21,7 @@ SWEEPS = {
     "densenet-bc-100": (["30%", "16%"], [1]),
     "resnet50": (["75%", "50%", "35%"], [1]),
     "unet": (["75%", "50%", "35%"], [1]),
-    "transformer": (["75%", "50%", "34%", "32.5%", "31%"], [1]),
+    "transformer": (["50%", "34%", "32.5%", "31%"], [1]),
     "chain": (["24%", "21%"], [14]),
 }
 # The same under XLA, against the plain compiled step of each backend.

@@ -152,7 +152,10 @@ def on_jax(folder):
     data = [rows(5, 3, 4), np.arange(5)[:, None]]
     found, none = lowtide.input_gradients(recurrent, data, batch_size=2)
     assert_close(
-        found, jax.jacrev(lambda s: recurrent([s, jax.numpy.asarray(data[1])]).sum(0))(data[0]).swapaxes(0, 1)
+        found,
+        jax.jacrev(lambda s: recurrent([s, jax.numpy.asarray(data[1])]).sum(0))(data[0]).swapaxes(
+            0, 1
+        ),
     )
     assert none is None
     print("Jacobian")

@@ -1,16 +1,12 @@
 """Input gradients of Dask arrays."""
 
 import os
-import re
-import runpy
 import signal
-import sys
-from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
-from gradient_helpers import assert_close, by_hand, mlp, rows, taped
+from gradient_helpers import assert_close, by_hand, mlp, rows
 
 import lowtide
 

@@ -84,6 +84,8 @@ class Graph:
     outputs: tuple[int, ...]
     pooled: bool = False
     """Whether memory comes from a best-fit pool, which hands out more than is asked for."""
+    slack: float = 0.0
+    """The share by which a step may take more than its operations declare."""
     guesses: tuple[str, ...] = ()
     """One phrase for each size that is known only at run time and was estimated."""
     original: "Graph | None" = None

@@ -172,7 +172,8 @@ class Ladder:
         link = self._swapping.link if self._swapping else None
         schedule = overlapped(self.graph, schedule, link) if link else schedule
         simulation = simulate(self.graph, schedule, link)
-        peak = max(simulation.peak, safe_peak(simulation) if self.graph.pooled else 0)
+        peak = simulation.peak + int(self.graph.slack * (simulation.peak - self.graph.resident))
+        peak = max(peak, safe_peak(simulation) if self.graph.pooled else 0)
         computed = [i for i in runs(schedule) if not self.graph.views[i]]
         repeats = len(computed) - len(set(computed))
         return Plan(self.graph, schedule, simulation, max(peak, least_peak), repeats)

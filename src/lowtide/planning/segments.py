@@ -106,7 +106,8 @@ class Segmenter:
         """With each segment, its only operation if the plan has misjudged that."""
         graph, simulation = plan.graph, plan.simulation
         # Room above the simulated peak is for a pool's waste.
-        ceiling = simulation.peak if graph.pooled else max(limit, simulation.peak)
+        declared = graph.resident + int((limit - graph.resident) / (1 + graph.slack))
+        ceiling = simulation.peak if graph.pooled else max(declared, simulation.peak)
         during = iter(simulation.profile)
         run: list[_Run] = []
         for step in plan.schedule:

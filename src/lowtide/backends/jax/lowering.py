@@ -12,6 +12,7 @@ from jax.extend import core
 
 from lowtide.backends.jax.compiler import Compiler
 from lowtide.backends.jax.equations import Equation, Flat, is_dense, size_of
+from lowtide.backends.jax.workspace import SLACK
 from lowtide.backends.protocol import CUT
 from lowtide.graph import Graph, Op, Value, costs
 from lowtide.graph.ir import Fusion
@@ -65,6 +66,7 @@ def lower(flat: Flat, compiler: Compiler) -> Graph:
     return Graph(
         values=tuple(Value(size_of(a), dense=is_dense(a)) for a in flat.avals),
         ops=tuple(ops),
+        slack=SLACK if compiler.on_cpu else 0.0,
         inputs=(*flat.arguments, *flat.constants),
         outputs=tuple(dict.fromkeys(flat.results)),
         pooled=not compiler.on_cpu,

@@ -12,6 +12,9 @@ from jax.extend import core
 
 from lowtide.backends.jax.equations import size_of
 
+SLACK = 0.02
+"""The share of a step's memory that is left for what these rules miss."""
+
 _THREADS = os.cpu_count() or 1
 _PANEL_BYTES = 2**20  # what one thread packs of a matrix at a time
 _PADDED = 1.25
