@@ -11,6 +11,9 @@ from lowtide.backends.protocol import Tensor
 
 Shape = tuple[int, ...]
 
+Inputs = Sequence[tuple[tuple[int | None, ...], np.dtype[Any]]]
+"""Each input's shape and dtype. A first axis of None stands for any number of rows."""
+
 Forward = Callable[[Sequence[Any], Sequence[Tensor]], tuple[list[Tensor], int]]
 """From the model's state and inputs to its outputs, and how many backward passes to make."""
 
@@ -42,14 +45,8 @@ class Program(Protocol):
 
 
 class Framework(Protocol):
-    Program: Callable[
-        [Forward, Sequence[Any], Sequence[tuple[tuple[int | None, ...], Any]], Sequence[Any]],
-        Program,
-    ]
-    """Takes `forward`, the state, each input's shape and dtype, and the sessions to look in.
-
-    A first axis of None stands for any number of rows.
-    """
+    Program: Callable[[Forward, Sequence[Any], Inputs, Sequence[Any]], Program]
+    """Takes `forward`, the state, the inputs, and the sessions to look in."""
 
     def traceable(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn` as the framework would prepare it for tracing."""

@@ -45,10 +45,8 @@ def scan(
     snapshots = None if snapshots is None else check_count("snapshots", snapshots)
     truncate = None if truncate is None else check_count("truncate", truncate)
     _refuse_symbols("scan", (init, xs))
-    name, losses = (
-        backends.name_for((init, xs), backends.names_used_by(f)),
-        added_losses.AddedLosses(),
-    )
+    name = backends.name_for((init, xs), backends.names_used_by(f))
+    losses = added_losses.AddedLosses()
     backend = backends.load(name)
 
     def loop(variables: Variables) -> tuple[Named, Named]:

@@ -27,8 +27,8 @@ def emit(
     arguments, constants, results = flat.arguments, flat.constants, flat.results
     donated = set(flat.donated).difference(results)
     # The next call may donate the results, which jax.jit keeps in separate buffers for that.
-    first = {value: place for place, value in reversed(list(enumerate(results)))}
-    doubles = set(range(len(results))).difference(first.values()) if donated else ()
+    last = {value: place for place, value in enumerate(results)}
+    doubles = {place for place, value in enumerate(results) if donated and place != last[value]}
     given_up = _last_uses(steps)
 
     def run(arrays: Sequence[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ import xxhash
 from jax import export
 from jax.extend import core
 
-from lowtide.backends.gradient_protocol import Forward, Run
+from lowtide.backends.gradient_protocol import Forward, Inputs, Run
 from lowtide.backends.jax import backend
 from lowtide.backends.jax.workspace import cpu_workspace
 from lowtide.backends.tracing import trace_error
@@ -42,11 +42,7 @@ def thaw(step: Frozen) -> Run:
 
 class Program:
     def __init__(
-        self,
-        forward: Forward,
-        state: Sequence[Any],
-        inputs: Sequence[tuple[tuple[int | None, ...], np.dtype[Any]]],
-        sessions_to_try: Sequence[Any],
+        self, forward: Forward, state: Sequence[Any], inputs: Inputs, sessions_to_try: Sequence[Any]
     ) -> None:
         self.connected: list[bool] = []
         floats = [place for place, (_, dtype) in enumerate(inputs) if dtype.kind == "f"]

@@ -19,8 +19,6 @@ from lowtide.planning.ladder import Plan
 from lowtide.planning.segments import Segment, Segmenter
 
 _SMALL_CONSTANT = 1024  # elements; a larger one is passed in, and not copied into each program
-# Without a barrier XLA fuses these into the draw, and scrambles the seed again for each element.
-_SEEDING = {"StatelessRandomGetKeyCounter"}
 
 
 class CompiledTrace(Trace):
@@ -147,7 +145,8 @@ class _Programs:
             attributes = {key: value for key, value in proto.attr.items() if key[0] != "_"}
             bare = tf.compat.v1.NodeDef(name=f"n{place}", op=proto.op, attr=attributes)
             added = add_operation(assembler, op, bare, [tensors[value] for value in op.inputs])
-            if proto.op in _SEEDING:
+            if proto.op == "StatelessRandomGetKeyCounter":
+                # Or XLA fuses it into the draw, and scrambles the seed again for each element.
                 types = tf.compat.v1.AttrValue(list={"type": [tf.uint64.as_datatype_enum] * 2})
                 barrier = nodes.new_node(f"b{place}", "XlaOptimizationBarrier", T=types)
                 added = assembler.add(barrier, assembler.tensors(added))

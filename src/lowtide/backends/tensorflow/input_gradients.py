@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from lowtide.backends.gradient_protocol import Forward, Run
+from lowtide.backends.gradient_protocol import Forward, Inputs, Run
 from lowtide.backends.tensorflow import devices, frozen, nodes, private, rates, sessions, shapes
 from lowtide.backends.tensorflow.capture import explaining_failure
 from lowtide.backends.tensorflow.lowering import Argument, Context, lower
@@ -32,11 +32,7 @@ def thaw(step: frozen.Frozen) -> Run:
 
 class Program:
     def __init__(
-        self,
-        forward: Forward,
-        state: Sequence[Any],
-        inputs: Sequence[tuple[tuple[int | None, ...], np.dtype[Any]]],
-        sessions_to_try: Sequence[Any],
+        self, forward: Forward, state: Sequence[Any], inputs: Inputs, sessions_to_try: Sequence[Any]
     ) -> None:
         self._state, self._sessions = state, sessions_to_try
         self.connected: list[bool] = []
