@@ -62,12 +62,15 @@ def unet(batch=16, size=128, width=32, depth=4):
     return _classification(keras.Model(inputs, layers.Conv2D(4, 1, activation="softmax")(x)), batch)
 
 
-def transformer(batch=4, length=512, blocks=8, width=256, heads=8, vocabulary=4096, dropout=0.1):
+def transformer(
+    batch=4, length=512, blocks=8, width=256, heads=8, vocabulary=4096, dropout=0.1, causal=False
+):
     inputs = keras.Input((length,), dtype="int32")
     x = layers.Embedding(vocabulary, width)(inputs)
     for _ in range(blocks):
         y = layers.LayerNormalization()(x)
-        y = layers.MultiHeadAttention(heads, width // heads, dropout=dropout)(y, y)
+        attention = layers.MultiHeadAttention(heads, width // heads, dropout=dropout)
+        y = attention(y, y, use_causal_mask=causal)
         x = x + layers.Dropout(dropout)(y)
         y = layers.Dense(4 * width, activation="gelu")(layers.LayerNormalization()(x))
         x = x + layers.Dropout(dropout)(layers.Dense(width)(y))
@@ -85,6 +88,33 @@ def chain(batch=4096, depth=200, width=256):
     return model, x, np.tanh(x)
 
 
+def pointnet(batch=32, points=2048, width=1024):
+    """Build a PointNet without BatchNormalization: one MLP for each point, then their maximum."""
+    shared = [layers.Dense(units, activation="relu") for units in (64, 128, width)]
+    head = [layers.Dense(256, activation="relu"), layers.Dense(40, activation="softmax")]
+    model = keras.Sequential(
+        [keras.Input((points, 3)), *shared, layers.GlobalMaxPooling1D(), *head]
+    )
+    return _classification(model, batch)
+
+
+def many_classes(batch=1536, classes=100_000, width=64):
+    """Build a small MLP whose logits are far larger than all its other activations."""
+    hidden = [layers.Dense(units, activation="relu") for units in (512, width)]
+    model = keras.Sequential([keras.Input((256,)), *hidden, layers.Dense(classes)])
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    return _classification(model, batch, loss)
+
+
+def additive(batch=8, length=256, width=128):
+    """Build a sequence classifier with Bahdanau's attention, which has a vector for each pair."""
+    inputs = keras.Input((length, 32))
+    query, value = (layers.Conv1D(width, 5, padding="same")(inputs) for _ in range(2))
+    x = layers.Concatenate()([query, layers.AdditiveAttention()([query, value])])
+    outputs = layers.Dense(10, activation="softmax")(layers.GlobalAveragePooling1D()(x))
+    return _classification(keras.Model(inputs, outputs), batch)
+
+
 MODELS = {
     "densenet121": lambda: application("DenseNet121"),
     "densenet-bc-100": densenet,
@@ -92,6 +122,23 @@ MODELS = {
     "unet": unet,
     "transformer": transformer,
     "chain": chain,
+}
+# Each of these makes a large tensor and then reduces it, so recomputing alone saves little.
+SLICEABLE = {
+    "transformer": functools.partial(transformer, causal=True),
+    "long-context": functools.partial(
+        transformer,
+        batch=1,
+        length=4096,
+        blocks=4,
+        width=128,
+        heads=4,
+        vocabulary=32768,
+        causal=True,
+    ),
+    "pointnet": pointnet,
+    "many-classes": many_classes,
+    "additive": additive,
 }
 
 
