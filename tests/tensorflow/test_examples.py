@@ -28,3 +28,12 @@ def test_an_example_gives_the_same_results_in_less_memory(name, sizes):
     for result, added in others.values():
         assert np.linalg.norm(result - expected) < 1e-3 * np.linalg.norm(expected)
         assert 0 < added < 0.8 * plain
+
+
+@pytest.mark.costly
+def test_the_long_context_example_learns_within_its_budget():
+    sizes = {"length": 512, "blocks": 2, "width": 16, "vocabulary": 1024}
+    report, losses = run("long_context", **sizes, budget="75%", epochs=2)
+    assert report.planned
+    assert report.peak <= report.budget < report.plain_peak
+    assert losses[1] < losses[0]
