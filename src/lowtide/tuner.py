@@ -57,6 +57,7 @@ class Budgeted:
         swap: As for `lowtide.limit`.
         recompute: As for `lowtide.limit`.
         microbatch: As for `lowtide.limit`.
+        split: As for `lowtide.limit`.
         **kwargs: Go to the Keras Tuner class.
     """
 
@@ -70,6 +71,7 @@ class Budgeted:
         swap: SwapLike = None,
         recompute: Recompute = True,
         microbatch: int | str | None = None,
+        split: bool = True,
         **kwargs: Any,
     ) -> None:
         if not hasattr(super(), "run_trial"):
@@ -77,13 +79,14 @@ class Budgeted:
                 "Budgeted goes before a Keras Tuner class, as in "
                 "class Search(lowtide.tuner.Budgeted, keras_tuner.RandomSearch)."
             )
-        check_options(budget, recompute, swap)
+        check_options(budget, recompute, swap, split)
         check_microbatch(microbatch)
         self.budget = budget
         self._options: dict[str, Any] = {
             "swap": swap,
             "recompute": recompute,
             "microbatch": microbatch,
+            "split": split,
         }
         self._limited, self._warn = False, Warner()
         super().__init__(*args, **kwargs)

@@ -66,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser, rows: int) -> None:
         default="all",
         help="what may run twice; cheap is no convolution or matrix product (default: all)",
     )
+    add("--no-split", action="store_true", help="never run large operations in slices")
     parser.set_defaults(usual_rows=rows)
 
 
@@ -83,7 +84,8 @@ def prepare(arguments: argparse.Namespace) -> TrainingStep:
         loss = loss if optimizer else random_batch.usual_loss(model, signature)
         kept = {"jit_compile": model.jit_compile} if optimizer else {}
         model.compile(arguments.optimizer or optimizer or "adam", arguments.loss or loss, **kept)
-    limit(model, arguments.budget, swap=arguments.swap, recompute=_RECOMPUTE[arguments.recompute])
+    recompute, split = _RECOMPUTE[arguments.recompute], not arguments.no_split
+    limit(model, arguments.budget, swap=arguments.swap, recompute=recompute, split=split)
     return TrainingStep(model, signature, arguments.batch_size or fixed or arguments.usual_rows)
 
 

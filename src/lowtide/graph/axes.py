@@ -5,6 +5,7 @@ every axis with one letter to the same range and run the operation:
 
 - If the outputs have that letter, they are that range of the whole outputs.
 - If they lack it, the results for all ranges are put together by `combine`.
+- If only the outputs have it, as with a broadcast, the operation is asked for a shorter result.
 
 Unknown means whole, so a backend may leave any operation out of its table. The functions here
 cover the usual patterns. They are cached, since a model repeats a few shapes many times.
@@ -12,7 +13,7 @@ cover the usual patterns. They are cached, since a model repeats a few shapes ma
 
 import math
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -20,7 +21,7 @@ WHOLE = "_"
 """An axis that is never cut."""
 
 Shape = tuple[int, ...]
-Combine = Literal["sum", "max", "min"]
+Combine = Literal["sum", "mean", "max", "min"]
 
 _LETTERS = string.ascii_letters
 _cached = lru_cache(maxsize=4096)
@@ -30,6 +31,8 @@ class Axes(NamedTuple):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     combine: Combine = "sum"
+    regroups: bool = False
+    """Whether the output is the first input in another shape. A `Factor` then passes through."""
 
     def __str__(self) -> str:
         return f"{','.join(self.inputs)}->{','.join(self.outputs)}"
@@ -37,6 +40,43 @@ class Axes(NamedTuple):
     def with_settings(self, shapes: Iterable[Shape]) -> "Axes":
         """Add inputs that configure the operation, such as a list of axes."""
         return self._replace(inputs=(*self.inputs, *(WHOLE * len(shape) for shape in shapes)))
+
+
+class Factor(NamedTuple):
+    """The part of an axis that is sliced.
+
+    The axis is read as three, of `outer`, any and `inner` elements, and the middle one is cut. So
+    positions can still be sliced after a reshape has joined them with the batch.
+    """
+
+    axis: int
+    outer: int = 1
+    inner: int = 1
+
+    def resized(self, shape: Shape, rows: int) -> Shape:
+        """Return the shape of a slice of that many rows."""
+        return (*shape[: self.axis], self.outer * rows * self.inner, *shape[self.axis + 1 :])
+
+    def apart(self, shape: Shape, rows: int) -> tuple[Shape, int]:
+        """Return a shape in which the factor is an axis of that many rows, and that axis."""
+        outer, inner = ([size] if size > 1 else [] for size in (self.outer, self.inner))
+        before = (*shape[: self.axis], *outer)
+        return (*before, rows, *inner, *shape[self.axis + 1 :]), len(before)
+
+    def around(self, shape: Shape) -> tuple[int, int]:
+        """Return the products of the sizes before and after the sliced one."""
+        before, after = math.prod(shape[: self.axis]), math.prod(shape[self.axis + 1 :])
+        return before * self.outer, self.inner * after
+
+    def regrouped(self, shape: Shape, other: Shape) -> "Factor | None":
+        """Find the same factor after a reshape. None if it is spread over several axes there."""
+        before, after = self.around(shape)
+        for axis in range(len(other)):
+            outer, left = divmod(before, math.prod(other[:axis]))
+            inner, right = divmod(after, math.prod(other[axis + 1 :]))
+            if not (left or right):
+                return Factor(axis, outer, inner)
+        return None
 
 
 @_cached
@@ -73,17 +113,25 @@ def reduction(rank: int, reduced: tuple[int, ...], keep: bool, combine: Combine 
 @_cached
 def placed(given: Shape, output: Shape, places: tuple[int, ...]) -> Axes:
     """Label a transpose or a broadcast, in which input axis i becomes output axis `places[i]`."""
-    letters = [
-        _LETTERS[axis] if size == output[place] else WHOLE
-        for axis, (size, place) in enumerate(zip(given, places, strict=True))
-    ]
-    made = dict(zip(places, letters, strict=True))
-    return Axes(("".join(letters),), ("".join(made.get(a, WHOLE) for a in range(len(output))),))
+    letters = (
+        _LETTERS[place] if size == output[place] else WHOLE
+        for size, place in zip(given, places, strict=True)
+    )
+    return Axes(("".join(letters),), (_LETTERS[: len(output)],))
+
+
+@_cached
+def filled(rank: int, whole: tuple[int, ...] = ()) -> Axes:
+    """Label an operation that makes an array from nothing, such as zeros, an iota or a draw.
+
+    An iota needs the axis that it counts along `whole`. A draw is made from its slice's offset.
+    """
+    return along((rank,), whole)._replace(inputs=())
 
 
 @_cached
 def reshaped(given: Shape, output: Shape) -> Axes:
-    """Label a reshape. An axis that is joined with others, or split, stays whole."""
+    """Label a reshape. An axis that is joined with others, or split, has no letter."""
 
     def keys(shape: Shape) -> list[tuple[int, int]]:
         return [(math.prod(shape[:axis]), size) for axis, size in enumerate(shape)]
@@ -95,7 +143,7 @@ def reshaped(given: Shape, output: Shape) -> Axes:
     def labels(shape: Shape) -> str:
         return "".join(letters.get(key, WHOLE) for key in keys(shape))
 
-    return Axes((labels(given),), (labels(output),))
+    return Axes((labels(given),), (labels(output),), regroups=True)
 
 
 @_cached
@@ -137,17 +185,19 @@ def einsum(equation: str, inputs: tuple[Shape, ...], output: Shape) -> Axes | No
     return Axes(tuple(given), (spelled(result, output),))
 
 
-@_cached
-def batched(inputs: tuple[tuple[int, int | None], ...], output: tuple[int, int | None]) -> Axes:
-    """Label an operation of which only the batch axis is known, such as a convolution.
+def shared(ranks: Sequence[int], letters: Iterable[Sequence[int | None]]) -> Axes:
+    """Label an operation of which only some axes are known, such as a convolution's batch.
 
-    Each tensor is given as its rank and the place of that axis, or None if it has none.
+    `ranks` are those of the inputs and, last, of the output. Each of `letters` gives the place of
+    one axis in each of them, or None where they lack it.
     """
-
-    def labels(rank: int, batch: int | None) -> str:
-        return "".join("b" if axis == batch else WHOLE for axis in range(rank))
-
-    return Axes(tuple(labels(*tensor) for tensor in inputs), (labels(*output),))
+    labels = [[WHOLE] * rank for rank in ranks]
+    for letter, places in zip(_LETTERS, letters, strict=False):
+        for tensor, place in zip(labels, places, strict=True):
+            if place is not None:
+                tensor[place] = letter
+    *inputs, output = map("".join, labels)
+    return Axes(tuple(inputs), (output,))
 
 
 def _aligned(shape: Shape, full: Shape, letters: str) -> str:

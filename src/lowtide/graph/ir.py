@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from lowtide.graph.axes import Axes
+from lowtide.graph.axes import Axes, Factor
 from lowtide.graph.kinds import TRAITS, Fusion, Kind
 
 MOST_OPERATIONS = 400_000
@@ -15,7 +15,10 @@ _SMALL_BYTES = 32 * 1024
 _SMALL_SHARE = 0.005
 
 MADE = -1
-"""The `source` of an operation that a pass has made. Every emitter knows a "sum" and a "concat"."""
+"""The `source` of an operation that a pass has made.
+
+Every emitter knows a "sum", a "concat", and a "call" that has a `loop`.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +99,8 @@ class Op:
     """Whether it has to run outside any compiled program."""
     members: tuple[int, ...] = ()
     """After fusion: the operations that it stands for."""
+    loop: "SliceLoop | None" = None
+    """The operations that it runs slice by slice."""
 
     @property
     def heavy(self) -> bool:
@@ -106,6 +111,51 @@ class Op:
     def fusion(self) -> Fusion:
         """What a fusing compiler does with it."""
         return "" if self.apart or self.effect else TRAITS[self.kind].fusion
+
+
+class Piece(NamedTuple):
+    """A value inside a `SliceLoop`: one slice of a tensor, or with no `factor` all of it."""
+
+    whole: Value
+    """Its `base` indexes the loop's pieces."""
+    factor: Factor | None = None
+
+    def shape(self, rows: int) -> tuple[int, ...]:
+        return self.factor.resized(self.whole.shape, rows) if self.factor else self.whole.shape
+
+
+@dataclass(frozen=True)
+class SliceLoop:
+    """Operations that run once for each slice of an axis. They refer to `pieces` by index.
+
+    Besides traced operations there are two that are MADE. A "slice" takes the current slice of its
+    input, and a "view" broadcasts its input. A result that is a slice is written into its place in
+    the whole. The others are combined as their operation's axes say.
+    """
+
+    pieces: tuple[Piece, ...]
+    ops: tuple[Op, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    length: int
+    """Of the axis, in rows."""
+    rows: int
+    """In each slice, except for a shorter one that takes the remainder."""
+
+    @property
+    def count(self) -> int:
+        return -(-self.length // self.rows)
+
+    @property
+    def slice_bytes(self) -> int:
+        """The size of the largest slice."""
+        return max(1, self.largest.whole.size * self.rows // self.length)
+
+    @cached_property
+    def largest(self) -> Piece:
+        """The largest tensor that exists only in slices."""
+        made = (self.pieces[v] for op in self.ops if op.source != MADE for v in op.outputs)
+        return max((piece for piece in made if piece.factor), key=lambda piece: piece.whole.size)
 
 
 class Allocator(NamedTuple):

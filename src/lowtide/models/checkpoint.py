@@ -35,6 +35,7 @@ def checkpoint(
     *,
     swap: SwapLike = None,
     recompute: Recompute = True,
+    split: bool = True,
 ) -> Any:
     """Make a block hold less memory under your own tape or jax.grad, with the same gradients.
 
@@ -61,12 +62,14 @@ def checkpoint(
             all of them do.
         recompute: Whether a plan may run operations again. "cheap" excludes convolutions and
             products. Any value but True needs a budget or `swap`.
+        split: Whether large operations may run slice by slice, where that makes the budget
+            reachable or the step quicker.
 
     Returns:
         A function with the same signature, or for a layer a layer with the same weights.
     """
     target, budget = decorator_arguments("checkpoint", fn, budget, None)
-    checked = check_options(budget, recompute, swap)
+    checked = check_options(budget, recompute, swap, split)
     options = None if budget is None and swap is None else checked
     if options is None and recompute is not True:
         raise ValueError(

@@ -36,6 +36,7 @@ def limit(
     *,
     swap: SwapLike = None,
     recompute: Recompute = True,
+    split: bool = True,
     cuts: Sequence[str] | None = None,
     microbatch: int | str | None = None,
 ) -> Model:
@@ -58,6 +59,8 @@ def limit(
             smallest plan, "auto" for what is free, or None for no limit.
         swap: Where activations may wait off the device: "host", "disk" or a folder.
         recompute: Whether operations may run again. "cheap" excludes convolutions and products.
+        split: Whether large operations may run slice by slice, where that makes the budget
+            reachable or the step quicker.
         cuts: The names of layers whose outputs are cut points; see `cut`.
         microbatch: Add up the gradients of slices of this many rows. "auto" slices only where
             that is exact and estimated to be quicker.
@@ -66,7 +69,7 @@ def limit(
         The same model. If the budget cannot be met, its first step raises BudgetError before any
         weight changes.
     """
-    options = check_options(budget, recompute, swap)
+    options = check_options(budget, recompute, swap, split)
     microbatch = check_microbatch(microbatch)
     trainer_for(model)  # or the error that says why there is none
     if not detect.is_stock(model, _HOOK):

@@ -61,7 +61,11 @@ class Plan:
     @property
     def saves(self) -> bool:
         """Whether it does more than choose an order."""
-        return bool(self.simulation.written or self.repeats)
+        return bool(self.simulation.written or self.repeats or self.slices)
+
+    @property
+    def slices(self) -> bool:
+        return any(op.loop for op in self.graph.ops)
 
     def extra_time(self, graph: Graph) -> float:
         return extra_time(self.simulation.cost, graph.plain.cost)

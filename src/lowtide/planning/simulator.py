@@ -168,7 +168,8 @@ class _Memory:
             self._hold(value, block)
         most = self.used + op.scratch
         if op.scratch:
-            self._deallocate(self._allocate(op.scratch))
+            pieces = round(op.scratch / op.loop.slice_bytes) if op.loop else 1
+            self._deallocate(self._allocate(op.scratch, max(1, pieces)))
         return most
 
     def release(self, value: int) -> None:

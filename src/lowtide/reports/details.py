@@ -11,8 +11,8 @@ from lowtide.planning.planner import Planner
 from lowtide.planning.schedule import with_frees
 from lowtide.planning.simulator import simulate
 from lowtide.reports.attribution import Attribution
-from lowtide.reports.owners import Anatomy, Layer
-from lowtide.reports.parts import Breakdown, LayerMemory, Point, Timeline
+from lowtide.reports.owners import Anatomy, Layer, owners_in
+from lowtide.reports.parts import Breakdown, LayerMemory, Point, SlicedTensor, Timeline
 from lowtide.reports.report import Report
 
 _SHARES = (0.6, 0.3, 0.1)  # of the way from the smallest plan's peak to the plain step's
@@ -46,20 +46,29 @@ def with_usage(
         plain_breakdown=_breakdown(plain, report.plain_peak, batch),
         breakdown=_breakdown(chosen, likely, batch),
         layers=_layers(plain, chosen),
+        sliced=_sliced(plan.graph, anatomy) if plan else (),
         plain_timeline=Timeline(1.0, plain.over_time(report.plain_peak)),
         timeline=Timeline(duration, chosen.over_time(likely)),
     )
 
 
-def with_curve(report: Report, planner: Planner, plain_cost: float) -> Report:
-    """Return `report` with a few plans between the plain step and the smallest one."""
-    # The planner has already searched all the way down, so these plans only need finishing.
+def with_curve(report: Report, planners: list[Planner], plain_cost: float) -> Report:
+    """Return `report` with a few plans between the plain step and the smallest one.
+
+    The first planner is for the step as it was traced, and the last goes lowest.
+    """
+
+    def quickest(budget: int) -> Plan | None:
+        plans = filter(None, (planner.within(budget) for planner in planners))
+        return min(plans, key=lambda plan: plan.simulation.cost, default=None)
+
+    # The planners have already searched all the way down, so these plans only need finishing.
     points = [Point(report.plain_peak, 0.0), Point(report.peak, report.extra_time)]
     if not report.microbatch:
-        least = planner.smallest()
-        top = planner.first_peak() if report.compiled else report.plain_peak
+        least = planners[-1].smallest()
+        top = planners[0].first_peak() if report.compiled else report.plain_peak
         span = max(0, top - least.peak)
-        plans = [least, *(planner.within(least.peak + int(span * share)) for share in _SHARES)]
+        plans = [least, *(quickest(least.peak + int(span * share)) for share in _SHARES)]
         others = [Point(p.peak, extra_time(p.simulation.cost, plain_cost)) for p in plans if p]
         if report.compiled:
             others = _between_compiled_peaks(others, least.peak, top, report)
@@ -83,6 +92,20 @@ def _between_compiled_peaks(
         p for p in others if (p.peak - report.peak) * (p.extra_time - report.extra_time) < 0
     )
     return [smallest, *agreeing]
+
+
+def _sliced(graph: Graph, anatomy: Anatomy | None) -> tuple[SlicedTensor, ...]:
+    """Describe each loop by its largest tensor. One entry stands for those that read the same."""
+    found = []
+    for op, owner in zip(graph.ops, owners_in(graph, anatomy), strict=True):
+        if op.loop:
+            whole, factor = op.loop.largest
+            assert factor is not None
+            shape, axis = factor.apart(whole.shape, op.loop.length)
+            found.append(
+                SlicedTensor(owner.name, shape, whole.size, axis, op.loop.count, op.backward)
+            )
+    return tuple(dict.fromkeys(found))
 
 
 def _unplanned(graph: Graph, anatomy: Anatomy | None) -> Attribution:

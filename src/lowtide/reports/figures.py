@@ -3,7 +3,14 @@
 from dataclasses import dataclass, field
 
 from lowtide.graph.compilation import Compilation
-from lowtide.reports.parts import Breakdown, LargestBatch, LayerMemory, Point, Timeline
+from lowtide.reports.parts import (
+    Breakdown,
+    LargestBatch,
+    LayerMemory,
+    Point,
+    SlicedTensor,
+    Timeline,
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,8 @@ class Figures:
     compiled: Compilation | None = None
     """What XLA reports of the step that runs, if it was compiled as one program for a GPU."""
     plain_compiled: Compilation | None = None
+    sliced: tuple[SlicedTensor, ...] = ()
+    """In the order of the step."""
 
     @property
     def fits(self) -> bool:

@@ -34,10 +34,16 @@ class Refusal(BudgetError):
     """Returns the full error, given any remedies beyond the planner's own."""
 
 
-def refusal(planner: Planner, budget: int, minimum: int, capacity: int | None) -> Refusal:
+def refusal(
+    planner: Planner,
+    budget: int,
+    minimum: int,
+    capacity: int | None,
+    remedies: Callable[[], Iterable[Remedy]] = tuple,
+) -> Refusal:
     error = Refusal(f"This step cannot run in {format_bytes(budget)}.", budget, minimum)
     error.advised = lambda more: budget_error(
-        planner, budget, minimum, capacity=capacity, more=more
+        planner, budget, minimum, capacity=capacity, more=[*remedies(), *more]
     )
     return error
 
@@ -86,7 +92,8 @@ def _parts_of_peak(planner: Planner, plan: Plan) -> list[str]:
         return []
     op = _bottleneck(graph, plan)
     needs = min(_needs(graph, op), simulation.peak - graph.resident)
-    parts = [f"{format_bytes(needs)} for the operation {op.name}"]
+    manner = f", in {op.loop.count} slices" if op.loop else ""
+    parts = [f"{format_bytes(needs)} for the operation {op.name}{manner}"]
     if kept := simulation.peak - graph.resident - needs:
         if planner.recompute is not True:
             reason = f"is ruled out by recompute={planner.recompute!r}"

@@ -62,3 +62,17 @@ class LargestBatch:
     planned: int
     extra_time: float
     """What the plan for `planned` rows adds to a step."""
+
+
+@dataclass(frozen=True)
+class SlicedTensor:
+    """The largest tensor of some operations that run slice by slice. It never exists whole."""
+
+    layer: str
+    shape: tuple[int, ...]
+    size: int
+    """In bytes, if it were whole."""
+    axis: int
+    slices: int
+    backward: bool
+    """Whether those operations make gradients."""

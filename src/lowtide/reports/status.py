@@ -17,7 +17,11 @@ def headline(plain_peak: int, peak: int, limit: int | None, means: list[str], ex
 
 def means_of(plan: Plan | None) -> list[str]:
     written = plan.simulation.written if plan else 0
-    return [f"swapping {format_bytes(written)}"] if written else []
+    means = [f"swapping {format_bytes(written)}"] if written else []
+    if plan and plan.slices:
+        largest = max(op.loop.largest.whole.size for op in plan.graph.ops if op.loop)
+        means.append(f"slicing tensors of up to {format_bytes(largest)}")
+    return means
 
 
 def warn_of_guesses(warn: Warner, graph: Graph) -> None:

@@ -1,8 +1,9 @@
 """Decides how a step keeps its budget, by trying forms of it from the cheapest on.
 
-A candidate is one form of the step: as it was traced, with loops that repeat more, as a row of
-programs that can swap, or in micro-batches. A new way to save memory is one more generator of
-candidates. It looks at what has been found so far, and yields nothing if it could not do better.
+A candidate is one form of the step: as it was traced, with loops that repeat more, with its large
+operations in slices, as a row of programs that can swap, or in micro-batches. A new way to save
+memory is one more generator of candidates. It looks at what has been found so far, and yields
+nothing if it could not do better.
 """
 
 import sys
@@ -17,10 +18,12 @@ from lowtide.errors import BudgetError
 from lowtide.notices import Warner
 from lowtide.planning.ladder import Plan
 from lowtide.planning.loops import MOST_REPEATS
-from lowtide.reports.floor import refusal
+from lowtide.planning.slicing.search import neediest
+from lowtide.reports.floor import Remedy, refusal
 from lowtide.transforms.context import levels, traced_with
 from lowtide.transforms.decision import Decision, lowered_to, planner_for
-from lowtide.transforms.fitting import Fitter, PlainPeak
+from lowtide.transforms.fitting import Fitter, PlainPeak, plan_within
+from lowtide.transforms.floors import Floor
 from lowtide.transforms.options import Options
 
 _ALL = Budget("share", 1)
@@ -121,7 +124,7 @@ def _lowest_peak(search: Search, traced: _Traced) -> int:
 
 
 class _Forms:
-    """The candidates for one trace, which end with the first that fits."""
+    """The candidates for one trace. The first that fits is the last, but for a sliced one."""
 
     def __init__(
         self, search: Search, traced: _Traced, lowest_swapping: Callable[[], int] | None = None
@@ -129,27 +132,44 @@ class _Forms:
         self._search, self._traced, self._lowest_swapping = search, traced, lowest_swapping
         self._budget, whole = search.options.budget, traced.whole
         planner = planner_for(search.backend, whole.graph, search.options, search.warn)
-        self._first = self._latest = Fitter(whole, planner)
+        self._first = Fitter(whole, planner)
+        self._latest = Floor(self._first, search.options.split)
         self._most = None
         if search.options.capped:
             self._most = search.backend.device.capacity(whole.graph.resident)
         self._last_limit: int | None = None
 
     def __iter__(self) -> Iterator[Candidate]:
-        count = len(self._search.found)
+        found = self._search.found
+        count = len(found)
         for candidate in self._cheapest_first():
             yield candidate
-            if len(self._search.found) > count:
-                return
+            if len(found) > count:
+                break
+        if len(found) > count and (plan := found[-1].plan) and not plan.slices:
+            yield partial(self._sliced, plan)
 
     def _cheapest_first(self) -> Iterator[Candidate]:
         has_loops = self._traced.again is not None
-        if not (has_loops and self._search.seeks_least):
-            yield self._as_traced
-        if has_loops:
-            for repeats in levels(self._budget.kind):
+        if self._search.seeks_least:
+            yield partial(self._with_repeats, *levels("min")) if has_loops else self._smallest
+        else:
+            is_hopeless = not has_loops and self._is_hopeless_whole()
+            yield self._sliced if is_hopeless else self._as_traced
+            for repeats in levels(self._budget.kind) if has_loops else ():
                 yield partial(self._with_repeats, repeats)
+            yield self._as_traced if is_hopeless else self._sliced
         yield self._last_resort
+
+    def _is_hopeless_whole(self) -> bool:
+        """Whether estimates show that no plan fits, because of what single operations need.
+
+        To find that out from a compiler would take longer than all the rest.
+        """
+        graph, limit = self._traced.whole.graph, self._limit
+        if limit is None or limit >= min(self._plain.likely, graph.resident + 2 * neediest(graph)):
+            return False
+        return plan_within(self._first.planner, limit) is None
 
     def _as_traced(self) -> Decision | None:
         """Run the plain step if it fits, and otherwise a plan for it."""
@@ -160,16 +180,36 @@ class _Forms:
             return self._decision(fitter, limit, None)
         return self._planned(fitter, limit)
 
+    def _smallest(self) -> Decision | None:
+        lowest = self._latest.lowest
+        if lowest is self._first:
+            return self._as_traced()
+        return self._planned(lowest, self._limit_for(self._latest.minimum))
+
     def _with_repeats(self, repeats: int) -> Decision | None:
         """Plan the step with loops that run each of their steps again up to that many times."""
-        trace = self._traced.with_repeats(repeats)
-        fitter = self._latest = Fitter(trace, self._latest.planner.of(trace.graph))
+        floor = self._latest = self._floor_with(repeats)
+        fitter = floor.lowest if self._search.seeks_least else floor.whole
         return self._planned(fitter, self._limit_for(lambda: fitter.smallest().peak))
+
+    def _floor_with(self, repeats: int) -> Floor:
+        trace = self._traced.with_repeats(repeats)
+        fitter = Fitter(trace, self._first.planner.of(trace.graph))
+        return Floor(fitter, self._search.options.split)
+
+    def _sliced(self, rival: Plan | None = None) -> Decision | None:
+        """Plan the step with its large operations in slices, if that beats `rival`."""
+        if self._search.seeks_least or self._limit is None:
+            return None
+        limit = self._last_limit = self._limit
+        plans = (self._planned(each, limit) for each in self._latest.sliced_within(limit, rival))
+        return next(filter(None, plans), None)
 
     def _last_resort(self) -> Decision:
         """Take the step as it was traced if that may fit after all, or else refuse."""
         first, limit = self._first, self._last_limit or 0
-        minimum = self._latest.smallest().peak
+        lowest = self._latest.lowest
+        minimum = lowest.smallest().peak
         if not first.planner.has_requests:
             # A compiler may need far less for the plain step than was estimated.
             self._plain = first.plain(ask=True)
@@ -178,7 +218,11 @@ class _Forms:
             if plan := first.likely_within(limit):
                 return self._decision(first, limit, plan)
             minimum = min(minimum, self._plain.enough)
-        raise refusal(self._latest.planner, limit, minimum, self._most)
+        raise refusal(lowest.planner, limit, minimum, self._most, self._if_sliced)
+
+    def _if_sliced(self) -> Iterator[Remedy]:
+        if not self._search.options.split:
+            yield Remedy("split=True", Floor(self._latest.whole, split=True).minimum())
 
     def _planned(self, fitter: Fitter, limit: int | None) -> Decision | None:
         plan = fitter.within(limit or sys.maxsize)
@@ -194,7 +238,8 @@ class _Forms:
             limit=limit,
             plan=plan,
             swap=self._search.options.swap,
-            tightest=traced.again and partial(traced.with_repeats, MOST_REPEATS),
+            floor=self._latest,
+            tightest=traced.again and partial(self._floor_with, MOST_REPEATS),
             whole=traced.whole,
             lowest_swapping=self._lowest_swapping,
         )

@@ -15,7 +15,7 @@ from lowtide.planning.planner import Planner
 from lowtide.reports.report import Report
 from lowtide.reports.status import means_of
 from lowtide.storage.folders import check_room
-from lowtide.transforms.fitting import Fitter
+from lowtide.transforms.floors import Floor
 from lowtide.transforms.options import HOST_SAVES_NOTHING, Options
 
 
@@ -29,7 +29,9 @@ class Decision:
     plan: Plan | None
     """None if the trace runs as the framework orders it."""
     swap: str | None
-    tightest: Callable[[], Trace] | None
+    floor: Floor
+    """The step with its large operations whole or sliced."""
+    tightest: Callable[[], Floor] | None
     """The step with its loops holding least, if it has loops that the budget reaches."""
     whole: Trace
     """The step as it would be without a budget."""
@@ -68,11 +70,7 @@ class Decision:
         return means_of(self.plan)
 
     def minimum(self) -> int:
-        if self.tightest is None:
-            own = Fitter(self.trace, self.planner).minimum()
-        else:
-            trace = self.tightest()
-            own = Fitter(trace, self.planner.of(trace.graph)).smallest().peak
+        own = self.tightest().minimum(allows_plain=False) if self.tightest else self.floor.minimum()
         return min(own, self.lowest_swapping()) if self.lowest_swapping else own
 
     def compiled(self) -> Compilation | None:
@@ -83,8 +81,9 @@ class Decision:
         """Return the decision with the smallest plan, if the plain step would run."""
         if not self.is_plain:
             return self
-        fitter = Fitter(self.trace, self.planner)
-        return replace(self, plan=fitter.smallest(), planner=fitter.planner, limit=None)
+        fitter = self.floor.lowest
+        plan = fitter.smallest()
+        return replace(self, trace=fitter.trace, plan=plan, planner=fitter.planner, limit=None)
 
     def program(self, stream: int) -> Program:
         if self.plan is None:
@@ -103,7 +102,7 @@ class Decision:
             minimum=self.minimum(),
             extra_time=self.extra_time,
             planned=not self.is_plain,
-            operations=len(graph.ops),
+            operations=sum(len(op.loop.ops) if op.loop else 1 for op in graph.ops),
             recomputed=self.recomputed,
             guesses=graph.guesses,
             swapped_out=simulation.written if simulation else 0,

@@ -99,7 +99,7 @@ class Fitter:
             if checked.peak > limit:
                 # After two misses: the plan may lie far below its target, and not move with it.
                 over = _Attempt(plan.peak if over else target, checked.peak)
-            elif not plan.saves or checked.peak >= _FULL * limit:
+            elif not (plan.repeats or plan.simulation.written) or checked.peak >= _FULL * limit:
                 return checked
             else:
                 best, under = checked, _Attempt(target, checked.peak)

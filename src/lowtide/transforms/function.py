@@ -273,6 +273,7 @@ def function(
     *,
     swap: SwapLike = ...,
     recompute: Recompute = ...,
+    split: bool = ...,
     jit_compile: bool | None = ...,
     backend: str | None = ...,
     donate_argnums: int | Sequence[int] = ...,
@@ -284,6 +285,7 @@ def function(
     *,
     swap: SwapLike = ...,
     recompute: Recompute = ...,
+    split: bool = ...,
     jit_compile: bool | None = ...,
     backend: str | None = ...,
     donate_argnums: int | Sequence[int] = ...,
@@ -295,6 +297,7 @@ def function(
     *,
     swap: SwapLike = None,
     recompute: Recompute = True,
+    split: bool = True,
     jit_compile: bool | None = None,
     backend: str | None = None,
     donate_argnums: int | Sequence[int] = (),
@@ -321,6 +324,8 @@ def function(
             form that `limit` takes.
         swap: Where activations may wait off the device: "host", "disk" or a folder.
         recompute: Whether operations may run again. "cheap" excludes convolutions and products.
+        split: Whether large operations may run slice by slice, where that makes the budget
+            reachable or the step quicker.
         jit_compile: Whether TensorFlow compiles the step with XLA.
         backend: "tensorflow" or "jax", for when the arguments and the code do not show which.
         donate_argnums: The arguments whose memory the step may reuse, as in jax.jit.
@@ -329,7 +334,7 @@ def function(
         A function with the same signature, which is traced and planned for each new shape.
     """
     target, budget = decorator_arguments("function", fn, budget, "auto")
-    options = replace(check_options(budget, recompute, swap), xla=bool(jit_compile))
+    options = replace(check_options(budget, recompute, swap, split), xla=bool(jit_compile))
     places = donate_argnums if isinstance(donate_argnums, Sequence) else [donate_argnums]
     donate = [check_count("donate_argnums", place, least=0) for place in places]
     chosen = None if backend is None else backends.load(backend)

@@ -24,6 +24,8 @@ class Options:
     recompute: Recompute = True
     swap: str | None = None
     """HOST, or the absolute path of a folder."""
+    split: bool = True
+    """Whether large operations may run in slices."""
     xla: bool = False
     reserve: int = 0
     """Bytes of the budget that are left free, because steps took more than was planned."""
@@ -39,11 +41,17 @@ def check_swap(swap: SwapLike) -> str | None:
     return checked_folder(temporary_folder() if swap == "disk" else os.fspath(swap))
 
 
-def check_options(budget: BudgetLike, recompute: Recompute, swap: SwapLike) -> Options:
+def check_options(
+    budget: BudgetLike, recompute: Recompute, swap: SwapLike, split: bool = True
+) -> Options:
     parsed = parse_budget(budget)
     if not isinstance(recompute, bool) and recompute != "cheap":
         raise ValueError(f'recompute must be True, False or "cheap", not {recompute!r}.')
-    return Options(parsed, recompute, check_swap(swap))
+    if not isinstance(split, bool):
+        raise TypeError(
+            f"split must be True or False, not {split!r}. The budget sets the number of slices."
+        )
+    return Options(parsed, recompute, check_swap(swap), split)
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from lowtide.graph import Graph
 from lowtide.graph.compilation import Compilation
 from lowtide.planning.ladder import Plan
+from lowtide.planning.slicing.pricing import Sliceable
 from lowtide.runtime.variables import Variable
 
 Tensor = Any
@@ -90,6 +91,14 @@ class Trace(Protocol):
     def for_swapping(self, swap: str) -> "Trace":
         """Return this trace if its plans can swap there, or else one in a slower form that can."""
         return self
+
+    def sliceable(self) -> Sliceable | None:
+        """Return the step as the slicing pass needs it. None if its operations stay whole."""
+        return None
+
+    def sliced(self, graph: Graph) -> "Trace":
+        """Return this trace with a graph that the slicing pass has made from `sliceable()`."""
+        raise TypeError(f"A {type(self).__name__} has nothing to slice.")
 
 
 class Steps(Protocol):

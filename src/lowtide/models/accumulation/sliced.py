@@ -123,6 +123,7 @@ class Slicer:
             limit=first.limit and max(part.limit or 0 for part in decisions),
             plan=first.plan,
             swap=first.swap,
+            floor=first.floor,
             tightest=None,
             whole=self.whole,
             size=size,

@@ -36,6 +36,7 @@ def as_fragment(report: Figures) -> str:
             _chart(charts.timeline(report), dots=False),
             f'<div class="pair"><div>{left}</div><div>{right}</div></div>',
             _section(tables.layers(report), f'<p class="note">{_LAYERS_NOTE}</p>'),
+            _section(tables.sliced(report)),
             "</div>",
         ]
     )

@@ -94,6 +94,26 @@ def layers(report: Figures, most: int | None = None) -> Table:
     return Table("Layers that hold most", ["layer", "class", *columns.values()], rows, labels=2)
 
 
+def sliced(report: Figures, most: int | None = None) -> Table:
+    """Return a row for each sliced tensor. Those beyond the `most` largest are only counted."""
+    shown = sorted(report.sliced, key=lambda tensor: -tensor.size)[:most]
+    rows = [
+        [
+            tensor.layer,
+            "backward" if tensor.backward else "forward",
+            " x ".join(map(str, tensor.shape)),
+            format_bytes(tensor.size),
+            str(tensor.axis),
+            str(tensor.slices),
+        ]
+        for tensor in shown
+    ]
+    header = ["layer", "pass", "largest tensor", "if whole", "axis", "slices"]
+    if rest := len(report.sliced) - len(shown):
+        rows.append([f"{rest:,} more", *[""] * len(header[1:])])
+    return Table("Operations that run in slices", header, rows, labels=2)
+
+
 def curve(report: Figures) -> Table:
     notes = {report.minimum: "smallest", report.peak: "this plan", report.plain_peak: "plain"}
     rows = [

@@ -13,6 +13,7 @@ def as_text(report: Figures) -> str:
     sections = (
         tables.breakdown(report),
         tables.layers(report, _LAYERS_SHOWN),
+        tables.sliced(report, _LAYERS_SHOWN),
         tables.curve(report),
         tables.largest_batch(report.largest_batch),
     )

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from lowtide.backends.jax.capture.compiler import Compiler
+from lowtide.backends.jax.capture.slices import loop_equation
 from lowtide.backends.jax.jaxpr.equations import Equation, Flat, size_of, value_of
 from lowtide.backends.jax.kernels.pricing import seconds, work_of
 from lowtide.backends.jax.kernels.table import axes_of, kind_of
@@ -77,6 +78,8 @@ def is_cheap(equation: Equation) -> bool:
 
 def equation_for(op: Op, flat: Flat) -> Equation:
     """Return the equation that `op` was traced from, or a new one if a pass has made it."""
+    if op.loop:
+        return loop_equation(op, flat)
     if op.source != MADE:
         traced, inputs = flat.equations[op.source], iter(op.inputs)  # a pass may have rewired it
         operands = tuple(next(inputs) if isinstance(o, int) else o for o in traced.operands)
@@ -106,7 +109,7 @@ def _kind(equation: Equation) -> Kind:
 
 def _axes(equation: Equation) -> Axes | None:
     """Return the axes without those of literals, which are no inputs of the operation."""
-    found = axes_of(equation.source)
+    found = None if equation.mapped else axes_of(equation.source)
     if found is None or len(found.inputs) != len(equation.operands):
         return None
     pairs = list(zip(found.inputs, equation.operands, strict=True))

@@ -13,8 +13,9 @@ from lowtide.backends.jax.emit.trace import Trace
 from lowtide.backends.jax.jaxpr.equations import Equation, is_dense, size_of
 from lowtide.backends.protocol import Program
 from lowtide.devices.links import HOST
-from lowtide.graph import Graph
+from lowtide.graph import MADE, Graph
 from lowtide.graph.compilation import Compilation
+from lowtide.graph.passes.priority_fusion import fused_by_priority
 from lowtide.planning.barriers import Barrier
 from lowtide.planning.ladder import Plan
 from lowtide.runtime.one_program import Stager
@@ -51,15 +52,22 @@ class StagedTrace(Trace):
 
     @cached_property
     def _in_segments(self) -> Trace:
-        return Trace(self._step, self._plain)
+        return Trace(self._step, self._plain, self._unfused)
+
+    def _fused(self, graph: Graph) -> Graph:
+        return fused_by_priority(graph, self._compiler.rates)
 
     @cached_property
     def _stager(self) -> Stager:
-        graph, values = self._unfused, list(self._unfused.values)
-        for op, equation in zip(graph.ops, self._equation_of_op, strict=True):
-            if op.inputs and equation.source.primitive.name in _ALIASES:
+        return Stager(self._with_aliases(self._unfused), self._compiler.rates, self._finish)
+
+    def _with_aliases(self, graph: Graph) -> Graph:
+        values = list(graph.values)
+        for op in graph.ops:
+            is_traced = op.inputs and op.source != MADE
+            if is_traced and self._flat.equations[op.source].source.primitive.name in _ALIASES:
                 values[op.outputs[0]] = replace(values[op.outputs[0]], base=op.inputs[0])
-        return Stager(replace(graph, values=tuple(values)), self._compiler.rates, self._finish)
+        return replace(graph, values=tuple(values))
 
     def _has_layout(self, value: int) -> bool:
         aval = self._flat.avals[value]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -12,27 +13,29 @@ from lowtide.backends.jax.capture.compiler import Executable
 from lowtide.backends.jax.capture.lowering import equation_for, rewritten
 from lowtide.backends.jax.capture.whole import Whole
 from lowtide.backends.jax.emit.executor import emit
-from lowtide.backends.jax.jaxpr.equations import is_in_host_memory, size_of
+from lowtide.backends.jax.jaxpr.equations import Equation, is_in_host_memory, size_of
 from lowtide.backends.protocol import Program
 from lowtide.graph import Graph
 from lowtide.graph.compilation import Compilation
 from lowtide.graph.passes.donation import with_donations
+from lowtide.graph.passes.fusion import fused
 from lowtide.planning.allocator import peak_with
 from lowtide.planning.ladder import Plan
 from lowtide.planning.segments import Segment, Segmenter
+from lowtide.planning.slicing.pricing import Sliceable
 
 
 class Trace(protocol.Trace):
     """A step whose plan runs in segments, as it does on a CPU or with a disk.
 
-    `step` is what gets planned, and `plain` is the same call as jax.jit would compile it.
+    `step` is what gets planned, and `plain` is the same call as jax.jit would compile it. `graph`
+    is that of `step` before fusion, if there is one already.
     """
 
-    def __init__(self, step: Whole, plain: Whole) -> None:
+    def __init__(self, step: Whole, plain: Whole, graph: Graph | None = None) -> None:
         self._step, self._plain = step, plain
         self._flat, self._compiler = step.flat, step.compiler
-        self._unfused = rewritten(step.flat, step.compiler)
-        self._equation_of_op = [equation_for(op, step.flat) for op in self._unfused.ops]
+        self._unfused = graph or rewritten(step.flat, step.compiler)
         rates, on_gpu = step.compiler.rates, not step.compiler.on_cpu
         self._segmenter = Segmenter(self._unfused, rates, self._allocated, self._finish, on_gpu)
 
@@ -65,6 +68,21 @@ class Trace(protocol.Trace):
         steps = self._segmenter.steps(plan, limit)
         run = emit(self._flat, self._step.successors, steps, self._compile, swap)
         return self._step.as_program(run)
+
+    def sliceable(self) -> Sliceable | None:
+        if self._compiler.shardings:  # a slice of a sharded axis would lie on one device
+            return None
+        return Sliceable(self._unfused, self._compiler.rates, self._fused)
+
+    def sliced(self, graph: Graph) -> "Trace":
+        return type(self)(self._step, self._plain, graph)
+
+    def _fused(self, graph: Graph) -> Graph:
+        return fused(graph, self._compiler.rates.bandwidth)
+
+    @cached_property
+    def _equation_of_op(self) -> list[Equation]:
+        return [equation_for(op, self._flat) for op in self._unfused.ops]
 
     def _allocated(self, segment: Segment) -> int:
         """Return what a segment allocates. For a card that is not here, 0 keeps the estimate."""

@@ -64,6 +64,8 @@ class Flat:
     results: list[int] = field(default_factory=list)
     donated: list[int] = field(default_factory=list)
     """The arguments that the caller gives up."""
+    loops: dict[Hashable, core.JaxprEqn] = field(default_factory=dict)
+    """The loops over slices that have been traced for it, by their outlines."""
 
 
 def size_of(aval: Any) -> int:

@@ -1,7 +1,7 @@
 """Turns TensorFlow nodes into the framework-free graph."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -16,6 +16,7 @@ from lowtide.backends.tensorflow.graphdef.nodes import Body, Library, Node, Port
 from lowtide.backends.tensorflow.graphdef.shape_inference import body_shapes
 from lowtide.backends.tensorflow.graphdef.shapes import RESOURCE, VARIANT, Dims, Spec
 from lowtide.backends.tensorflow.kernels import footprints, rates, table
+from lowtide.backends.tensorflow.kernels.axes import axes_of
 from lowtide.backends.tensorflow.kernels.gpu_scratch import Execution
 from lowtide.graph import MADE, Graph, Op, Value, costs
 from lowtide.graph.costs import HOST_LINK, Rates
@@ -62,6 +63,8 @@ class Lowered:
     """The values whose shapes are estimates."""
     counts: dict[tuple[str, int], int]
     """For loops of unknown length, the inputs that may give it. The keys are as in `Seen`."""
+    loop_call: Callable[[Op], Any] | None = None
+    """If the graph is sliced: returns the NodeDef that runs a loop, which is traced only then."""
 
     def spec(self, value: int) -> Spec:
         """Return a value's type in TensorFlow's terms."""
@@ -76,12 +79,19 @@ class Lowered:
         if op.source != MADE:
             return self.body.nodes[op.source]
         result = self.graph.values[op.outputs[0]]
-        proto = nodes.new_node(op.name, _MADE_AS[op.kind], T=nodes.attribute_type(result.dtype))
+        if op.loop and self.loop_call:
+            proto = self.loop_call(op)
+        else:
+            proto = nodes.new_node(op.name, _MADE_AS[op.kind], T=nodes.attribute_type(result.dtype))
         proto.device = self._placements.get(op.name, result.device or self._usual_placement)
         if op.kind == "concat":
             proto.attr["N"].i = len(op.inputs)
             proto.attr["Tidx"].type = tf.int32.as_datatype_enum
         return Node(proto, op.name, proto.op, (), ())
+
+    def type_of(self, op: Op) -> str:
+        """Return the type of the node that `op` was traced from, or "" if a pass has made it."""
+        return "" if op.source == MADE else self.body.nodes[op.source].op
 
     @cached_property
     def _placements(self) -> dict[str, str]:
@@ -264,7 +274,7 @@ class _Builder:
                 cost=cost,
                 kind=kind,
                 work=kernel.work,
-                axes=table.axes_of(node, given, made, last) if is_exact else None,
+                axes=axes_of(node, given, made, last) if is_exact else None,
                 axis=_axis(last, made[0], is_exact) if kind == "concat" else 0,
                 scratch=0 if device else kernel.scratch,
                 reuses=tuple(inputs[position] for position in kernel.reuses),

@@ -22,6 +22,7 @@ from lowtide.backends.tensorflow.graphdef.control_flow import TRIPS_AT_ONCE
 from lowtide.backends.tensorflow.graphdef.functions import Assembler
 from lowtide.backends.tensorflow.graphdef.nodes import (
     attribute_type,
+    call_node,
     fence,
     has_functions,
     new_node,
@@ -128,7 +129,7 @@ class Emitter:
                 inputs[position] = self._gate(op, position, inputs[position], template)
             if not gated:
                 after = [*after, *self.previous]
-        has_body = op.apart and has_functions(template, self.assembler.library)
+        has_body = op.loop or (op.apart and has_functions(template, self.assembler.library))
         if has_body:
             after = [*after, *_makers(inputs)]
         proto = add_operation(self.assembler, op, template, inputs, after)
@@ -188,11 +189,8 @@ def _makers(tensors: Iterable[str]) -> list[str]:
 
 def compiled_call(name: str, function: str, given: Sequence[int], made: Sequence[int]) -> Any:
     """Make a node that has XLA compile and run a function with these types."""
-    node = new_node(name, "StatefulPartitionedCall")
-    node.attr["f"].func.name, node.attr[private.MUST_COMPILE].b = function, True
-    for key, dtypes in (("Tin", given), ("Tout", made)):
-        node.attr[key].list.type[:] = dtypes
-        node.attr[key].list.SetInParent()
+    node = call_node(name, function, given, made)
+    node.attr[private.MUST_COMPILE].b = True
     return node
 
 

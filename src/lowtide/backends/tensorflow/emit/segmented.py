@@ -18,6 +18,7 @@ from lowtide.backends.tensorflow.graphdef import nodes
 from lowtide.backends.tensorflow.graphdef.functions import Assembler
 from lowtide.graph import Graph, Op
 from lowtide.graph.compilation import Compilation
+from lowtide.graph.passes.fusion import fused
 from lowtide.notices import caution
 from lowtide.planning.allocator import peak_with
 from lowtide.planning.ladder import Plan
@@ -33,6 +34,7 @@ class CompiledTrace(Trace):
     """`concrete` was traced with jit_compile."""
 
     xla = True
+    _shared = (*Trace._shared, "_compiler")
 
     @property
     def graph(self) -> Graph:
@@ -66,6 +68,9 @@ class CompiledTrace(Trace):
             return copy(tensors)
 
         return program
+
+    def _fused(self, graph: Graph) -> Graph:
+        return fused(graph, self._prepared.rates.bandwidth)
 
     def _follow(self, emitter: Emitter, plan: Plan, limit: int) -> None:
         for step in self._segmenter.steps(plan, limit):
@@ -110,7 +115,7 @@ def _marked(op: Op, lowered: Lowered) -> Op:
 
     XLA gets the pure operations on arrays of known sizes.
     """
-    graph, kind = lowered.graph, lowered.node(op).op
+    graph, kind = lowered.graph, lowered.type_of(op)
     values = (*op.inputs, *op.outputs)
     if (
         op.effect
@@ -133,7 +138,7 @@ class _Programs:
 
     def is_worthwhile(self, segment: Segment) -> bool:
         """Small operations are left to TensorFlow, except that XLA draws other random numbers."""
-        kinds = (self._node(member).op for member in segment.members)
+        kinds = (self._lowered.type_of(self._lowered.graph.ops[m]) for m in segment.members)
         is_large = segment.paced or any(self._lowered.graph.paced[m] for m in segment.members)
         return bool(segment.outputs) and (
             is_large or any(kind.startswith("Stateless") for kind in kinds)
@@ -157,8 +162,7 @@ class _Programs:
         specs = tuple(map(self._lowered.spec, segment.inputs))
         key = definition.SerializeToString(deterministic=True), specs
         if key not in self._known:
-            definition.attr[private.MUST_COMPILE].b = True
-            function = assembler.finish(0, optimize=False)
+            function, definition = assembler.finish_compiled()
             given = [tf.TensorSpec(spec.shape, spec.dtype) for spec in specs]
             arguments = private.XlaArguments(given, [], self._lowered.device)
             allocated = compiler.allocated(function.name, arguments)
@@ -167,7 +171,7 @@ class _Programs:
         return self._known[key]
 
     def _assemble(self, segment: Segment) -> Assembler:
-        lowered, assembler = self._lowered, Assembler({})
+        lowered, assembler = self._lowered, Assembler(self._library)
         tensors = {value: assembler.argument(lowered.spec(value).dtype) for value in segment.inputs}
         for place, member in enumerate(segment.members):
             op, proto = lowered.graph.ops[member], self._node(member).proto

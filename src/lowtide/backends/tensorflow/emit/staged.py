@@ -15,6 +15,7 @@ from lowtide.backends.tensorflow.graphdef import nodes
 from lowtide.backends.tensorflow.graphdef.functions import Assembler, assign
 from lowtide.graph import Graph, Op
 from lowtide.graph.compilation import Compilation
+from lowtide.graph.passes.priority_fusion import fused_by_priority
 from lowtide.notices import caution
 from lowtide.planning.barriers import Barrier
 from lowtide.planning.ladder import Plan
@@ -86,9 +87,10 @@ class StagedTrace(CompiledTrace):
 
     @cached_property
     def _in_segments(self) -> CompiledTrace:
-        segmented = CompiledTrace(self.concrete, self._repeatable)
-        segmented._prepared, segmented._compiler = self._prepared, self._compiler
-        return segmented
+        return self._as(CompiledTrace)
+
+    def _fused(self, graph: Graph) -> Graph:
+        return fused_by_priority(graph, self._prepared.rates)
 
     @cached_property
     def _stager(self) -> Stager:
@@ -107,12 +109,7 @@ class StagedTrace(CompiledTrace):
                 for tensor in self.concrete.inputs
             }
             _Writer(assembler, self._prepared.parts[0], given).write(instructions)
-            assembler.definition.attr[private.MUST_COMPILE].b = True
-            # Finishing renames the functions that it calls, which `emit` does once more.
-            definition = private.FunctionDef()
-            definition.CopyFrom(assembler.definition)
-            function = assembler.finish(0, optimize=False)
-            definition.signature.name, definition.signature.is_stateful = function.name, True
+            function, definition = assembler.finish_compiled()
             self._functions[instructions] = _Staged(definition, function)
         return self._functions[instructions]
 
@@ -127,7 +124,7 @@ def _as_xla_sees_it(lowered: Lowered) -> Graph:
             base = values[value].base
             if base is not None and not op.effect and values[base].size != values[value].size:
                 values[value] = replace(values[value], base=None)
-        return replace(op, kind="opaque") if lowered.node(op).op == SCRAMBLE else op
+        return replace(op, kind="opaque") if lowered.type_of(op) == SCRAMBLE else op
 
     ops = tuple(map(marked, graph.ops))
     return replace(graph, values=tuple(values), ops=ops)
@@ -142,7 +139,7 @@ class _Writer:
         self._tensors = {value: given[name] for value, name in pairs}
         self._handles = {lowered.storage[v]: v for v in lowered.arguments if v in lowered.storage}
         self._flat_shape = assembler.constant([-1], tf.int64)
-        relus = (op for op in lowered.graph.ops if lowered.node(op).op in _RELUS)
+        relus = (op for op in lowered.graph.ops if lowered.type_of(op) in _RELUS)
         self._rectified = {lowered.spec(op.outputs[0]) for op in relus}
         self._first_runs: dict[int, str] = {}
         self._last_writes: dict[int, str] = {}

@@ -1,9 +1,9 @@
 """Turns a traced function into programs: as it is, or in the order of a plan."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +14,7 @@ from lowtide.backends.tensorflow import private
 from lowtide.backends.tensorflow.capture.prepare import Prepared, prepare
 from lowtide.backends.tensorflow.emit.emitter import Emitter
 from lowtide.backends.tensorflow.emit.rehearsal import rehearse
+from lowtide.backends.tensorflow.emit.slices import with_slices
 from lowtide.backends.tensorflow.graphdef import functions, nodes
 from lowtide.backends.tensorflow.graphdef.custom_gradients import forbid_gradient
 from lowtide.backends.tensorflow.graphdef.effects import changes_only_variables
@@ -22,7 +23,10 @@ from lowtide.backends.tensorflow.swapping.callbacks import swap_errors
 from lowtide.errors import UnsupportedError
 from lowtide.graph import Graph
 from lowtide.planning.ladder import Plan
+from lowtide.planning.slicing.pricing import Sliceable
 from lowtide.runtime.savepoints import saved
+
+_Other = TypeVar("_Other", bound="Trace")
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,10 @@ class _Variable:
 
 class Trace(protocol.Trace):
     xla = False
+    _shared: tuple[str, ...] = (
+        *("concrete", "_repeatable", "_replicas", "_traced"),
+        *("_arguments", "_results", "_effects", "_prepared"),
+    )
 
     def __init__(self, concrete: Any, repeatable: bool, replicas: Sequence[str] = ()) -> None:
         self.concrete = concrete
@@ -110,6 +118,26 @@ class Trace(protocol.Trace):
         for maker in prepared.makers:
             emitters[maker].give([next(results[maker])])
         return self._program(assembler.finish(stream, optimize=False))
+
+    def sliceable(self) -> Sliceable | None:
+        if self._replicas:
+            return None
+        return Sliceable(self._prepared.parts[0].graph, self._prepared.rates, self._fused)
+
+    def sliced(self, graph: Graph) -> "Trace":
+        trace, prepared = self._as(type(self)), self._prepared
+        lowered = with_slices(prepared.parts[0], graph, prepared.library, self.xla)
+        trace._prepared = replace(prepared, parts=[lowered])
+        return trace
+
+    def _fused(self, graph: Graph) -> Graph:
+        return graph
+
+    def _as(self, kind: type[_Other]) -> _Other:
+        """Return a trace of another kind, which shares what does not depend on a plan."""
+        other = object.__new__(kind)
+        vars(other).update({name: getattr(self, name) for name in self._shared})
+        return other
 
     def _follow(self, emitter: Emitter, plan: Plan, limit: int) -> None:
         for step in plan.schedule:

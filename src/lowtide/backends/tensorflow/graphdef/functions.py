@@ -92,6 +92,17 @@ class Assembler:
                 self._localize(proto, stream)
         return private.Function(self.definition, list(bodies.values()), optimize)
 
+    def finish_compiled(self) -> tuple[private.Function, Any]:
+        """Register the function for XLA. Also return a FunctionDef by which others can call it."""
+        self.definition.attr[private.MUST_COMPILE].b = True
+        # Finishing renames the functions that it calls, which a caller's assembler does once more.
+        definition = private.FunctionDef()
+        definition.CopyFrom(self.definition)
+        function = self.finish(0, optimize=False)
+        definition.signature.name, definition.signature.is_stateful = function.name, True
+        definition.attr["_noinline"].b = True
+        return function, definition
+
     def _localize(self, proto: Any, stream: int) -> None:
         # A seeded kernel starts its stream afresh in every new function.
         if stream and is_seeded(proto):

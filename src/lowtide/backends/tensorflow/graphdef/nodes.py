@@ -67,6 +67,16 @@ def new_node(name: str, op: str, **attributes: Any) -> Any:
     return tf.compat.v1.NodeDef(name=name, op=op, attr=attributes)
 
 
+def call_node(name: str, function: str, given: Sequence[int], made: Sequence[int]) -> Any:
+    """Make a node that calls a function with these types."""
+    node = new_node(name, "StatefulPartitionedCall")
+    node.attr["f"].func.name = function
+    for key, dtypes in (("Tin", given), ("Tout", made)):
+        node.attr[key].list.type[:] = dtypes
+        node.attr[key].list.SetInParent()
+    return node
+
+
 def attribute_type(dtype: Any) -> Any:
     return tf.compat.v1.AttrValue(type=tf.as_dtype(dtype).as_datatype_enum)
 

@@ -1,7 +1,7 @@
-"""Asks XLA about a function that the runtime knows.
+"""Asks XLA about a function that the runtime knows, and adds XLA's own operations to a graph.
 
-The public experimental_get_compiler_ir takes only a tf.function. These raise ValueError if XLA
-cannot do what is asked.
+The public experimental_get_compiler_ir takes only a tf.function. The questions raise ValueError
+if XLA cannot do what is asked.
 """
 
 import inspect
@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla.service import hlo_pb2
 from tensorflow.python.eager import context
 
@@ -54,3 +55,13 @@ def _compiler_ir(function: str, arguments: XlaArguments, stage: str) -> bytes:
         stage=stage,
     )
     return found
+
+
+def dynamic_update_slice(array: tf.Tensor, piece: tf.Tensor, begin: tf.Tensor) -> tf.Tensor:
+    """Write a piece in place under XLA, where the public operation needs a constant position."""
+    return gen_xla_ops.xla_dynamic_update_slice(array, piece, begin)
+
+
+def optimization_barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Hide values from XLA's simplifications. No public function adds this operation."""
+    return list(gen_xla_ops.xla_optimization_barrier(tensors))

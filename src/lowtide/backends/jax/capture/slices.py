@@ -1,0 +1,137 @@
+"""Traces a loop over slices as one equation."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lowtide.backends.jax.jaxpr.equations import Equation, Flat, evaluate, outline
+from lowtide.backends.jax.kernels.table import resized
+from lowtide.graph import MADE, Op, SliceLoop
+from lowtide.graph.axes import Combine, Shape
+from lowtide.runtime.slices import Window, run_in_slices
+
+_COMBINE = {"sum": jnp.add, "mean": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
+_WORD = 32
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+_PARITY = np.uint32(0x1BD11BDA)
+_INJECTIONS = 5
+
+
+def loop_equation(op: Op, flat: Flat) -> Equation:
+    """Return the equation for a loop. Equal loops share its body, and so compile once."""
+    loop = op.loop
+    assert loop is not None
+    avals = tuple(flat.avals[value] for value in op.inputs)
+    key = avals, _outline(loop, flat)
+    if key not in flat.loops:
+
+        def sliced(*arrays: Any) -> list[Any]:
+            return run_in_slices(loop, arrays, _Kit(flat))
+
+        with jax.core.eval_context():
+            (flat.loops[key],) = jax.make_jaxpr(jax.jit(sliced))(*avals).eqns
+    return Equation(flat.loops[key], op.inputs, op.outputs, op.name)
+
+
+def _outline(loop: SliceLoop, flat: Flat) -> Hashable:
+    def line(op: Op) -> Hashable:
+        if op.source == MADE:
+            return op.kind, op.axis, op.inputs, op.outputs
+        equation = flat.equations[op.source]
+        return outline([equation], equation.inputs, ()), op.inputs, op.outputs
+
+    return replace(loop, ops=()), tuple(map(line, loop.ops))
+
+
+class _Kit:
+    def __init__(self, flat: Flat) -> None:
+        self._flat = flat
+
+    def run(self, op: Op, inputs: Sequence[Any], shape: Shape) -> Sequence[Any]:
+        if op.source == MADE:
+            return [jax.lax.concatenate(inputs, op.axis) if op.kind == "concat" else sum(inputs)]
+        traced, numbers = self._flat.equations[op.source], iter(range(len(inputs)))
+        operands = tuple(next(numbers) if isinstance(o, int) else o for o in traced.operands)
+        source = traced.source.replace(params=resized(traced.source, shape))
+        outputs = tuple(range(len(inputs), len(inputs) + len(op.outputs)))
+        values = evaluate([Equation(source, operands, outputs, "")], dict(enumerate(inputs)))
+        return [values[value] for value in outputs]
+
+    def draw(self, op: Op, inputs: Sequence[Any], shape: Shape, window: Window) -> Any:
+        """Hash each element's position in the whole array, as threefry's `random_bits` does."""
+        (result,) = self._flat.equations[op.source].outputs
+        dtype, key = self._flat.avals[result].dtype, jax.random.key_data(inputs[0])
+        before, length, after, start, rows = window
+        grid = before, rows, 1
+        lines, steps = (jax.lax.broadcasted_iota(np.uint32, grid, axis) for axis in (0, 1))
+        high, low = _product(lines * np.uint32(length) + steps + jnp.uint32(start), after)
+        lows = low + jax.lax.iota(np.uint32, after)
+        highs = high + (lows < low).astype(np.uint32)
+        first, second = _threefry(key, highs, lows)
+        if dtype == np.uint64:
+            return (first.astype(dtype) << _WORD | second.astype(dtype)).reshape(shape)
+        return (first ^ second).astype(dtype).reshape(shape)
+
+    def reshape(self, array: Any, shape: Shape) -> Any:
+        return jax.lax.reshape(array, shape)
+
+    def broadcast(self, array: Any, shape: Shape) -> Any:
+        return jnp.broadcast_to(array, shape)
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        return array.astype(dtype)
+
+    def take(self, array: Any, axis: int, start: Any, rows: int) -> Any:
+        return jax.lax.dynamic_slice_in_dim(array, start, rows, axis, allow_negative_indices=False)
+
+    def put(self, array: Any, axis: int, start: Any, piece: Any) -> Any:
+        return jax.lax.dynamic_update_slice_in_dim(
+            array, piece, start, axis, allow_negative_indices=False
+        )
+
+    def neutral(self, shape: Shape, dtype: str, combine: Combine) -> Any:
+        if combine in ("sum", "mean"):
+            return jnp.zeros(shape, dtype)
+        if jnp.issubdtype(dtype, jnp.floating):
+            return jnp.full(shape, -math.inf if combine == "max" else math.inf, dtype)
+        limits = jnp.iinfo(dtype)
+        return jnp.full(shape, limits.min if combine == "max" else limits.max, dtype)
+
+    def combine(self, total: Any, part: Any, combine: Combine) -> Any:
+        return _COMBINE[combine](total, part)
+
+    def repeat(
+        self, trips: int, step: Callable[[Any, list[Any]], list[Any]], carry: list[Any]
+    ) -> list[Any]:
+        # XLA would inline a single trip, and then merge it with the same work in other loops.
+        end = jax.lax.optimization_barrier(np.int32(1)) if trips == 1 else np.int32(trips)
+        result: list[Any] = jax.lax.fori_loop(np.int32(0), end, step, carry)
+        return result
+
+
+def _product(numbers: Any, factor: int) -> tuple[Any, Any]:
+    """Return the high and the low word of a product, since 64-bit integers may be switched off."""
+    word = jnp.full_like(numbers, factor)
+    return jax.lax.mulhi(numbers, word), numbers * word
+
+
+def _threefry(key: Any, first: Any, second: Any) -> tuple[Any, Any]:
+    """Hash pairs of words with Threefry-2x32 in 20 rounds (Salmon et al., 2011).
+
+    On a CPU, JAX's own primitive is a loop over whole arrays. That takes several times the memory
+    and the time of these operations, which XLA fuses with their user.
+    """
+    keys = key[0], key[1], key[0] ^ key[1] ^ _PARITY
+    first, second = first + keys[0], second + keys[1]
+    for injection in range(1, _INJECTIONS + 1):
+        for bits in _ROTATIONS[(injection - 1) % 2]:
+            first += second
+            second = (second << np.uint32(bits) | second >> np.uint32(_WORD - bits)) ^ first
+        first += keys[injection % 3]
+        second += keys[(injection + 1) % 3] + np.uint32(injection)
+    return first, second

@@ -1,0 +1,219 @@
+"""Traces a loop over slices as one function."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from lowtide.backends.tensorflow import private
+from lowtide.backends.tensorflow.capture.lowering import Lowered
+from lowtide.backends.tensorflow.graphdef import nodes
+from lowtide.backends.tensorflow.graphdef.nodes import Node
+from lowtide.backends.tensorflow.kernels import axes
+from lowtide.graph import MADE, Graph, Op, SliceLoop
+from lowtide.graph.axes import Combine, Shape
+from lowtide.runtime.slices import Window, run_in_slices
+
+_COMBINE = {"sum": tf.add, "mean": tf.add, "max": tf.maximum, "min": tf.minimum}
+_PHILOX_BYTES = 16  # for each step of its counter; a number takes at least four of them
+
+
+def with_slices(lowered: Lowered, graph: Graph, library: dict[str, Any], xla: bool) -> Lowered:
+    """Return `lowered` with a sliced graph. `library` gains its loops once they are emitted."""
+    return replace(lowered, graph=graph, loop_call=_Functions(lowered, library, xla).call)
+
+
+class _Functions:
+    """Equal loops are one function."""
+
+    def __init__(self, lowered: Lowered, library: dict[str, Any], xla: bool) -> None:
+        self._lowered, self._library, self._xla = lowered, library, xla
+        self._names: dict[Hashable, str] = {}
+
+    def call(self, op: Op) -> Any:
+        """Return a NodeDef that runs a loop."""
+        lowered, loop = self._lowered, op.loop
+        assert loop is not None
+        settings = [lowered.constants.get(value) for value in op.inputs]
+        lines = tuple(map(self._line, loop.ops))
+        key = replace(loop, ops=()), lines, repr(settings)
+        if key not in self._names:
+            self._names[key] = self._traced(loop, settings)
+        given, made = ([lowered.spec(v).dtype for v in each] for each in (op.inputs, op.outputs))
+        return nodes.call_node(op.name, self._names[key], given, made)
+
+    def _line(self, op: Op) -> Hashable:
+        if op.source == MADE:
+            return op.kind, op.axis, op.inputs, op.outputs
+        node = self._lowered.node(op)
+        attributes = sorted((key, str(value)) for key, value in _attributes(node).items())
+        return node.op, tuple(attributes), op.inputs, op.outputs
+
+    def _traced(self, loop: SliceLoop, settings: list[Any]) -> str:
+        def sliced(*tensors: tf.Tensor) -> list[tf.Tensor]:
+            known = zip(loop.inputs, settings, strict=True)
+            kit = _Kit(self._lowered, {v: s for v, s in known if s is not None}, self._xla)
+            return run_in_slices(loop, tensors, kit)
+
+        wholes = (loop.pieces[value].whole for value in loop.inputs)
+        specs = [tf.TensorSpec(whole.shape, whole.dtype) for whole in wholes]
+        with tf.init_scope():
+            concrete = tf.function(sliced, specs, autograph=False).get_concrete_function()
+        definition = private.FunctionDef()
+        definition.CopyFrom(concrete.function_def)
+        definition.attr["_noinline"].b = True  # so that none of it starts before its turn
+        self._library.update(nodes.library_of(concrete.graph.as_graph_def()))
+        self._library[definition.signature.name] = definition
+        return str(definition.signature.name)
+
+
+def _attributes(node: Node) -> dict[str, Any]:
+    return {key: value for key, value in node.proto.attr.items() if not key.startswith("_")}
+
+
+class _Kit:
+    """Without XLA, each operation waits for the one before, since the executor would not."""
+
+    def __init__(self, lowered: Lowered, settings: dict[int, Any], xla: bool) -> None:
+        self._lowered, self._settings, self._xla = lowered, settings, xla
+        self._previous: list[Any] = []
+
+    def run(self, op: Op, inputs: Sequence[tf.Tensor], shape: Shape) -> Sequence[tf.Tensor]:
+        if op.source == MADE:
+            is_joined = op.kind == "concat"
+            return [
+                self._next(tf.concat, inputs, op.axis) if is_joined else self._next(tf.add, *inputs)
+            ]
+        node = self._lowered.node(op)
+        if node.op in axes.RESHAPING:
+            return [self.reshape(inputs[0], shape)]
+        given = self._with_settings(op, inputs)
+        if node.op in axes.SHAPE_INPUTS:
+            place = axes.SHAPE_INPUTS[node.op]
+            sizes = axes.shape_input(node.op, tuple(given[0].shape), shape)
+            given[place] = tf.constant(sizes, given[place].dtype)
+        dtypes = [dtype for _, dtype in nodes.outputs(node.proto, {})]
+        create = tf.compat.v1.get_default_graph().create_op
+        made = self._next(lambda: create(node.op, given, dtypes, attrs=_attributes(node))).outputs
+        made[0].set_shape(shape)
+        return list(made)
+
+    def _with_settings(self, op: Op, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """Write in the constants that shapes depend on.
+
+        The others stay arguments, or the runtime would fold what follows from them and keep it.
+        """
+        given = list(inputs)
+        for place in axes.settings_of(self._lowered.node(op).op, len(inputs)):
+            if op.inputs[place] in self._settings:
+                given[place] = tf.constant(self._settings[op.inputs[place]], given[place].dtype)
+        return given
+
+    def draw(self, op: Op, inputs: Sequence[tf.Tensor], shape: Shape, window: Window) -> tf.Tensor:
+        """Draw each stretch of the window with Philox's counter moved on to its start."""
+        _, key, counter, algorithm = self._with_settings(op, inputs)
+        dtype = tf.as_dtype(self._lowered.node(op).proto.attr["dtype"].type)
+        before, length, after, start, rows = window
+        per_step, count = _PHILOX_BYTES // max(4, dtype.size), rows * after
+        spare = per_step - 1 if after % per_step else 0
+        lines = tf.range(before, dtype=tf.int64)
+        firsts = (lines * length + self._next(tf.cast, start, tf.int64)) * after
+        counters = _advanced(counter, firsts // per_step)
+
+        def stretch(pair: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+            own, first = pair
+            numbers = tf.raw_ops.StatelessRandomUniformV2(
+                shape=[count + spare], key=key, counter=own, alg=algorithm, dtype=dtype
+            )
+            return tf.slice(numbers, [first % per_step], [count]) if spare else numbers
+
+        if before == 1:
+            return self.reshape(stretch((counters[0], firsts[0])), shape)
+        each = tf.TensorSpec([count], dtype)
+        return self.reshape(tf.map_fn(stretch, (counters, firsts), fn_output_signature=each), shape)
+
+    def reshape(self, array: tf.Tensor, shape: Shape) -> tf.Tensor:
+        return array if array.shape == shape else self._next(tf.reshape, array, shape)
+
+    def broadcast(self, array: tf.Tensor, shape: Shape) -> tf.Tensor:
+        return self._next(tf.broadcast_to, array, shape)
+
+    def cast(self, array: tf.Tensor, dtype: str) -> tf.Tensor:
+        return array if array.dtype == dtype else self._next(tf.cast, array, dtype)
+
+    def take(self, array: tf.Tensor, axis: int, start: tf.Tensor, rows: int) -> tf.Tensor:
+        shape = [*array.shape[:axis], rows, *array.shape[axis + 1 :]]
+        piece = self._next(tf.slice, array, start * _unit(axis, len(shape)), shape)
+        piece.set_shape(shape)
+        return piece
+
+    def put(self, array: tf.Tensor, axis: int, start: tf.Tensor, piece: tf.Tensor) -> tf.Tensor:
+        begin = start * _unit(axis, array.shape.rank)
+        if self._xla:
+            return private.dynamic_update_slice(array, piece, begin)
+        update = tf.raw_ops.TensorStridedSliceUpdate
+        end, strides = begin + list(piece.shape), [1] * array.shape.rank
+        return self._next(
+            lambda: update(input=array, begin=begin, end=end, strides=strides, value=piece)
+        )
+
+    def neutral(self, shape: Shape, dtype: str, combine: Combine) -> tf.Tensor:
+        kind = tf.as_dtype(dtype)
+        if combine in ("sum", "mean"):
+            # The runtime would fold a Fill into a constant, which the first slice has to copy.
+            return (
+                tf.raw_ops.Empty(shape=shape, dtype=kind, init=True)
+                if kind in _EMPTY
+                else tf.zeros(shape, kind)
+            )
+        limits = (-math.inf, math.inf) if kind.is_floating else (kind.min, kind.max)
+        return tf.fill(shape, tf.constant(limits[combine == "min"], kind))
+
+    def combine(self, total: tf.Tensor, part: tf.Tensor, combine: Combine) -> tf.Tensor:
+        return self._next(_COMBINE[combine], total, part)
+
+    def repeat(
+        self,
+        trips: int,
+        step: Callable[[tf.Tensor, list[tf.Tensor]], list[tf.Tensor]],
+        carry: list[tf.Tensor],
+    ) -> list[tf.Tensor]:
+        def body(trip: tf.Tensor, totals: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+            self._previous = [] if self._xla else [tf.identity(trip)]
+            totals = step(trip, totals)
+            self._previous = []
+            return trip + 1, totals
+
+        end = tf.constant(trips)
+        if self._xla and trips == 1:  # XLA would inline it, and merge it with work in other loops
+            (end,) = private.optimization_barrier([end])
+        with tf.control_dependencies(carry):
+            first = tf.identity(tf.constant(0))
+        loop = tf.while_loop(
+            lambda trip, _: trip < end, body, (first, carry), parallel_iterations=1
+        )
+        return list(loop[1])
+
+    def _next(self, make: Callable[..., Any], *arguments: Any) -> Any:
+        with tf.control_dependencies(self._previous):
+            made = make(*arguments)
+        if self._previous:
+            self._previous = [made]
+        return made
+
+
+_EMPTY = (tf.float32, tf.float64, tf.float16, tf.bfloat16)
+
+
+def _unit(axis: int, rank: int) -> list[int]:
+    return [int(each == axis) for each in range(rank)]
+
+
+def _advanced(counter: tf.Tensor, steps: tf.Tensor) -> tf.Tensor:
+    """Return a 128-bit counter plus each of `steps`. Not every device adds unsigned integers."""
+    low, high = tf.unstack(tf.bitcast(counter, tf.int64), 2)
+    lows = low + steps
+    highs = high + tf.cast((low < 0) & (lows >= 0), tf.int64)
+    return tf.bitcast(tf.stack([lows, highs], 1), tf.uint64)

@@ -1,0 +1,1 @@
+"""Chooses which tensors are sliced for a budget, and into how many slices."""

@@ -1,0 +1,159 @@
+"""Gives each loop of a sliced graph its rows, its order, its memory and its time."""
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+from lowtide.graph import MADE, Graph, Op, Piece, SliceLoop, Value
+from lowtide.graph.costs import Rates, seconds
+from lowtide.planning.ordering import frugal_order
+from lowtide.planning.schedule import with_frees
+from lowtide.planning.simulator import simulate
+
+# Every slice reads the loop's shared inputs and adds to its sums, so thin slices are slow.
+_SLOWEST = 2  # times what a loop takes in one slice
+_SUM_BYTES = 4
+_FAR_OFF = 1.3
+
+
+@dataclass(frozen=True)
+class Sliceable:
+    """A step as the slicing pass needs it."""
+
+    graph: Graph
+    """Before fusion."""
+    rates: Rates
+    fused: Callable[[Graph], Graph] = lambda graph: graph
+    """Groups a graph's operations as the step's compiler would. It may not look up a `source`."""
+    cotangents: Sequence[int] = ()
+    """The inputs that arrive only after the forward pass, if that is a program of its own."""
+
+
+class Price(NamedTuple):
+    scratch: int
+    cost: float
+
+
+class Pricer:
+    """Prices loops. Those that differ only in names, as a model's blocks do, share a price."""
+
+    def __init__(self, step: Sliceable) -> None:
+        self._step = step
+        self._estimate, self._order = cache(self._estimate_of), cache(self._order_of)
+        self._corrections: dict[tuple[Piece, ...], float] = {}
+
+    def learn(self, priced: Graph, measured: Graph) -> bool:
+        """Correct later prices by what a compiler has said of loops. True if they were far off."""
+        before = {op.outputs: op.scratch for op in priced.ops if op.loop}
+        factors = {
+            op.loop.pieces: op.scratch / max(1, before[op.outputs])
+            for op in measured.ops
+            if op.loop
+        }
+        for pieces, factor in factors.items():
+            self._corrections[pieces] = self._corrections.get(pieces, 1) * factor
+        return max(factors.values()) > _FAR_OFF
+
+    def within(self, graph: Graph, room: int) -> Graph:
+        """Give each loop the fewest slices with which it holds at most `room` bytes for them."""
+        return self.counted(graph, lambda loop: self.fewest(loop, room))
+
+    def counted(self, graph: Graph, count_for: Callable[[SliceLoop], int]) -> Graph:
+        """Give each loop a number of slices."""
+
+        def priced(op: Op) -> Op:
+            if op.loop is None:
+                return op
+            loop = _in_slices(op.loop, count_for(op.loop))
+            bare = _nameless(loop)
+            ordered = replace(loop, ops=tuple(loop.ops[index] for index in self._order(bare)))
+            scratch, cost = self._price(bare)
+            return replace(op, loop=ordered, scratch=scratch, cost=cost)
+
+        return replace(graph, ops=tuple(map(priced, graph.ops)))
+
+    def fewest(self, loop: SliceLoop, room: int) -> int:
+        """Return the fewest slices that fit in `room`, or else the most that are not too slow."""
+        bare, counts = _nameless(loop), range(2, loop.length + 1)
+        slowest = _SLOWEST * self._price(_in_slices(bare, 1)).cost
+
+        def is_enough(count: int) -> bool:
+            fits = self._price(_in_slices(bare, count)).scratch <= room
+            return fits or self._price(_in_slices(bare, count + 1)).cost > slowest
+
+        return counts[min(bisect.bisect_left(counts, True, key=is_enough), len(counts) - 1)]
+
+    def _order_of(self, loop: SliceLoop) -> list[int]:
+        order = frugal_order(_body(loop, self._step.rates))
+        return [index for index in order if index < len(loop.ops)]
+
+    def _price(self, loop: SliceLoop) -> Price:
+        scratch, cost = self._estimate(loop)
+        return Price(int(scratch * self._corrections.get(loop.pieces, 1)), cost)
+
+    def _estimate_of(self, loop: SliceLoop) -> Price:
+        body = self._step.fused(_body(loop, self._step.rates))
+        simulation = simulate(body, with_frees(body, frugal_order(body)))
+        sums = (loop.pieces[v].whole for v in loop.outputs if loop.pieces[v].factor is None)
+        wide = (math.prod(value.shape) * _SUM_BYTES for value in sums if is_narrow(value))
+        return Price(simulation.peak - body.resident + sum(wide), simulation.cost * loop.count)
+
+
+def is_narrow(value: Value) -> bool:
+    """Whether a sum of such values over the slices is kept in float32."""
+    return "float" in value.dtype and value.size < _SUM_BYTES * math.prod(value.shape)
+
+
+def _in_slices(loop: SliceLoop, count: int) -> SliceLoop:
+    return replace(loop, rows=-(-loop.length // count))
+
+
+def _nameless(loop: SliceLoop) -> SliceLoop:
+    ops = (replace(op, name="", source=min(op.source, 0)) for op in loop.ops)
+    return replace(loop, ops=tuple(ops))
+
+
+def _body(loop: SliceLoop, rates: Rates) -> Graph:
+    """Return one trip of a loop. After the loop's own operations come those that store results."""
+    share = loop.rows / loop.length
+
+    def sliced(piece: Piece) -> Value:
+        size = int(piece.whole.size * share) if piece.factor else piece.whole.size
+        return replace(piece.whole, size=size, shape=piece.shape(loop.rows))
+
+    values, wholes = list(map(sliced, loop.pieces)), [piece.whole for piece in loop.pieces]
+
+    def time_of(op: Op, among: list[Value]) -> float:
+        given, made = ([among[value] for value in each] for each in (op.inputs, op.outputs))
+        return seconds(op.kind, op.work, given, made, rates)
+
+    def scaled(op: Op) -> Op:
+        if op.source == MADE:
+            return replace(op, cost=time_of(op, values))
+        if not any(loop.pieces[value].factor for value in (*op.inputs, *op.outputs)):
+            return op
+        work, made = op.work, loop.pieces[op.outputs[0]]
+        # A draw may take a kernel for each stretch of its slice that lies together in the whole.
+        is_draw = op.kind == "random" and made.factor
+        stretches = made.factor.around(made.whole.shape)[0] if made.factor and is_draw else 0
+        work = work._replace(
+            flops=work.flops * share,
+            functions=int(work.functions * share),
+            draws=int(work.draws * share),
+            traffic=int(work.traffic * share),
+            launches=work.launches + stretches,
+        )
+        part = replace(op, work=work, scratch=int(op.scratch * share))
+        return replace(part, cost=op.cost * time_of(part, values) / time_of(op, wholes))
+
+    def stored(value: int) -> Op:
+        passes = 2 if loop.pieces[value].factor else 3
+        cost = rates.seconds(0, passes * values[value].size)
+        return Op("store", (value,), cost=cost, effect=True)
+
+    return Graph(
+        tuple(values), (*map(scaled, loop.ops), *map(stored, loop.outputs)), loop.inputs, ()
+    )

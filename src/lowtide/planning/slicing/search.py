@@ -1,0 +1,168 @@
+"""Searches the sliced forms of a step, by the planner's estimates alone.
+
+A form has a *level*, which says how many sizes of tensors are sliced, and a *room*, which is the
+most that a loop holds for its slices. A smaller room leaves more for the tensors that a plan keeps,
+and makes the slices thinner.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice, tee
+from typing import Generic, Protocol, TypeVar
+
+from lowtide.graph import Graph
+from lowtide.graph.passes.slicing import ever_more_sliced
+from lowtide.planning.ladder import Plan
+from lowtide.planning.planner import Planner
+from lowtide.planning.slicing.pricing import Pricer, Sliceable
+
+CLEARLY_LESS = 0.95
+"""Slicing more has to bring an estimated time or peak down to this share."""
+
+_WORTH_TRYING = 1.15  # slicing repeats work too, so it cannot beat a plan that is quicker than this
+# Shares of what a budget leaves beside the step's inputs. Each takes a search.
+_SMALLER_ROOMS = (1 / 4, 1 / 8, 1 / 16, 1 / 32)
+_LARGER_ROOMS = (1 / 2, 3 / 4)
+_NOT_WORTH_BYTES = 32  # a loop need not hold less than this fraction of the step's inputs
+
+
+class HasGraph(Protocol):
+    @property
+    def graph(self) -> Graph: ...
+
+
+T = TypeVar("T", bound=HasGraph)
+
+
+@dataclass(frozen=True)
+class Form(Generic[T]):
+    level: int
+    room: int
+    trace: T
+    planner: Planner
+
+
+@dataclass(frozen=True)
+class _Found(Generic[T]):
+    form: Form[T]
+    plan: Plan
+
+
+class SliceSearch(Generic[T]):
+    """Finds forms of `step`. `build` makes a trace from a sliced graph.
+
+    `planner` is that of the step as it was traced, and lends its means. `measure` has a compiler
+    correct a trace's graph, where there is one that can be asked about single operations.
+    """
+
+    def __init__(
+        self,
+        step: Sliceable,
+        build: Callable[[Graph], T],
+        planner: Planner,
+        measure: Callable[[T], object] = lambda trace: None,
+    ) -> None:
+        self._step, self._build, self._planner, self._measure = step, build, planner, measure
+        self._levels = ever_more_sliced(step.graph, planner.recompute, step.cotangents)
+
+    def within(self, limit: int, rival: Plan | None = None) -> Iterator[Form[T]]:
+        """Yield the forms that may fit, the quickest first.
+
+        They have to be clearly quicker than a `rival`. Without one, the last is the smallest form.
+        """
+        pricer, cost = Pricer(self._step), rival.simulation.cost if rival else math.inf
+        best = self._quickest(pricer, limit, cost)
+        if best and self._is_misjudged(pricer, best):
+            best = self._quickest(pricer, limit, cost)
+        if best:
+            yield best
+        if rival:
+            return
+        if best:  # its compiler has found that it takes more than was estimated
+            yield self._form(pricer, best.level, best.room // 2)
+        if self.smallest:
+            yield self.smallest
+
+    @cached_property
+    def smallest(self) -> Form[T] | None:
+        """The form with the lowest peak. None if nothing can be sliced."""
+        pricer, best, lowest = Pricer(self._step), None, math.inf
+        for level, graph in self._each_level():
+            room = max(neediest(graph) // 2, graph.resident // _NOT_WORTH_BYTES)
+            form = self._form(pricer, level, room)
+            added = form.planner.lowest_peak() - graph.resident
+            if added > CLEARLY_LESS * lowest:
+                break
+            best, lowest = form, added
+        if best and self._is_misjudged(pricer, best):
+            return self._form(pricer, best.level, best.room)
+        return best
+
+    def _is_misjudged(self, pricer: Pricer, form: Form[T]) -> bool:
+        self._measure(form.trace)
+        return pricer.learn(form.planner.graph, form.trace.graph)
+
+    def _quickest(self, pricer: Pricer, limit: int, cost: float) -> Form[T] | None:
+        """Return the quickest form that fits, if it takes clearly less time than `cost`."""
+        best, plain = None, self._planner.graph.plain.cost
+        levels = self._each_level()
+        while cost > _WORTH_TRYING * plain and (level := next(levels, None)):
+            if found := self._at_level(pricer, *level, limit, CLEARLY_LESS * cost):
+                best, cost = found.form, found.plan.simulation.cost
+            elif best:
+                break
+        return best
+
+    def _at_level(
+        self, pricer: Pricer, level: int, graph: Graph, limit: int, cost: float
+    ) -> _Found[T] | None:
+        """Return the quickest form that takes less than `cost`, with the fewest slices on a tie.
+
+        From a middling room, it goes down while that fits or helps, and otherwise up.
+        """
+        spare, best, tried = limit - graph.resident, None, set()
+        for shares in _SMALLER_ROOMS, _LARGER_ROOMS:
+            for share in shares:
+                form = self._form(pricer, level, int(spare * share))
+                planner = form.planner
+                counts = tuple(op.loop.count for op in planner.graph.ops if op.loop)
+                if counts in tried:
+                    continue
+                tried.add(counts)
+                if neediest(planner.graph) > spare or planner.graph.cost > cost:
+                    break
+                if (plan := planner.within(limit)) is None:
+                    if best or planner.lowest_peak() - limit >= form.room:
+                        break  # even loops that held nothing would not fit
+                elif plan.simulation.cost <= cost:
+                    best, cost = _Found(form, plan), plan.simulation.cost
+                elif best:
+                    break
+            if best is None or best.form.room < int(spare * _SMALLER_ROOMS[0]):
+                break
+        return best
+
+    def _form(self, pricer: Pricer, level: int, room: int) -> Form[T]:
+        _, graph = next(islice(self._each_level(), level, None))
+        trace = self._build(pricer.within(graph, room))
+        return Form(level, room, trace, self._planner.of(trace.graph))
+
+    def _each_level(self) -> Iterator[tuple[int, Graph]]:
+        self._levels, levels = tee(self._levels)  # each is worked out once, and only if asked for
+        return enumerate(levels)
+
+
+def neediest(graph: Graph) -> int:
+    """Return the most bytes in the inputs and results of one operation. No plan adds less."""
+
+    def needs(index: int) -> int:
+        op = graph.ops[index]
+        given = {graph.root[value] for value in op.inputs}
+        made = {graph.root[value] for value in op.outputs} - given
+        held = [graph.footprint[root] for root in given if graph.producer[root] >= 0]
+        new = sum(graph.footprint[root] for root in made)
+        return max(sum(held), new) if op.reuses else sum(held) + new
+
+    return max(map(needs, range(len(graph.ops))), default=0)

@@ -1,0 +1,129 @@
+"""Traces a `SliceLoop` in any framework, given the few operations on arrays that it takes.
+
+It equals this loop, in which each result is either a row of slices or their sum:
+
+    for start in range(0, length, rows):
+        results = body(*(x[start : start + rows] for x in inputs))
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from lowtide.graph import MADE, Op, Piece, SliceLoop
+from lowtide.graph.axes import Combine, Shape
+from lowtide.planning.slicing.pricing import is_narrow
+
+Array = Any
+
+
+class Window(NamedTuple):
+    """Where a slice lies in its whole tensor, which is read as (before, length, after)."""
+
+    before: int
+    length: int
+    after: int
+    start: Array
+    rows: int
+
+
+class Kit(Protocol):
+    """What a backend provides. Every call traces operations."""
+
+    def run(self, op: Op, inputs: Sequence[Array], shape: Shape) -> Sequence[Array]:
+        """Run a traced operation on other inputs, so that its first result has this shape."""
+
+    def draw(self, op: Op, inputs: Sequence[Array], shape: Shape, window: Window) -> Array:
+        """Return the numbers that a traced draw has in a window, in this shape."""
+
+    def reshape(self, array: Array, shape: Shape) -> Array: ...
+
+    def broadcast(self, array: Array, shape: Shape) -> Array: ...
+
+    def cast(self, array: Array, dtype: str) -> Array: ...
+
+    def take(self, array: Array, axis: int, start: Array, rows: int) -> Array: ...
+
+    def put(self, array: Array, axis: int, start: Array, piece: Array) -> Array:
+        """Return `array` with `piece` written into it, in place if nothing else needs it."""
+
+    def neutral(self, shape: Shape, dtype: str, combine: Combine) -> Array:
+        """Return an array that leaves any other as it is when the two are combined."""
+
+    def combine(self, total: Array, part: Array, combine: Combine) -> Array:
+        """Return the sum, the maximum or the minimum. A "mean" is summed."""
+
+    def repeat(
+        self, trips: int, step: Callable[[Array, list[Array]], list[Array]], carry: list[Array]
+    ) -> list[Array]:
+        """Return `carry` after `carry = step(trip, carry)`, in a loop that compiles once."""
+
+
+def run_in_slices(loop: SliceLoop, inputs: Sequence[Array], kit: Kit) -> list[Array]:
+    """Return the results of a loop."""
+    makers = {value: op for op in loop.ops for value in op.outputs}
+    results = [_Result(loop.pieces[value], makers[value], loop.length) for value in loop.outputs]
+
+    def slices(first: int, rows: int) -> Callable[[Array, list[Array]], list[Array]]:
+        def step(trip: Array, carry: list[Array]) -> list[Array]:
+            start, totals = first + trip * rows, dict(zip(loop.outputs, carry, strict=True))
+            arrays = dict(zip(loop.inputs, inputs, strict=True))
+            for op in loop.ops:
+                made = _run(loop, op, [arrays[value] for value in op.inputs], start, rows, kit)
+                arrays.update(zip(op.outputs, made, strict=True))
+                for value in filter(totals.__contains__, op.outputs):
+                    result = results[loop.outputs.index(value)]
+                    totals[value] = result.add(totals[value], arrays[value], start, rows, kit)
+            return list(totals.values())
+
+        return step
+
+    trips, remainder = divmod(loop.length, loop.rows)
+    totals = kit.repeat(trips, slices(0, loop.rows), [result.empty(kit) for result in results])
+    if remainder:
+        totals = kit.repeat(1, slices(loop.length - remainder, remainder), totals)
+    return [result.finish(total, kit) for result, total in zip(results, totals, strict=True)]
+
+
+def _run(
+    loop: SliceLoop, op: Op, inputs: list[Array], start: Array, rows: int, kit: Kit
+) -> Sequence[Array]:
+    made = loop.pieces[op.outputs[0]]
+    shape = made.shape(rows)
+    if op.source == MADE and op.kind == "view":
+        return [kit.broadcast(inputs[0], shape)]
+    if op.source == MADE and op.kind == "slice":
+        assert made.factor is not None
+        apart, axis = made.factor.apart(made.whole.shape, loop.length)
+        return [kit.reshape(kit.take(kit.reshape(inputs[0], apart), axis, start, rows), shape)]
+    if op.kind == "random" and made.factor:
+        before, after = made.factor.around(made.whole.shape)
+        return [kit.draw(op, inputs, shape, Window(before, loop.length, after, start, rows))]
+    return kit.run(op, inputs, shape)
+
+
+class _Result:
+    """Collects one result of a loop from its slices."""
+
+    def __init__(self, piece: Piece, maker: Op, length: int) -> None:
+        self._whole, self._factor, self._length = piece.whole, piece.factor, length
+        self._combine: Combine = maker.axes.combine if maker.axes and not piece.factor else "sum"
+        is_widened = piece.factor is None and is_narrow(piece.whole)
+        self._dtype = "float32" if is_widened else piece.whole.dtype
+
+    def empty(self, kit: Kit) -> Array:
+        shape = self._whole.shape
+        if self._factor:
+            shape, _ = self._factor.apart(shape, self._length)
+        return kit.neutral(shape, self._dtype, self._combine)
+
+    def add(self, total: Array, part: Array, start: Array, rows: int, kit: Kit) -> Array:
+        if self._factor:
+            shape, axis = self._factor.apart(self._whole.shape, rows)
+            return kit.put(total, axis, start, kit.reshape(part, shape))
+        part = kit.cast(part, self._dtype)
+        if self._combine == "mean":
+            part = part * (rows / self._length)
+        return kit.combine(total, part, self._combine)
+
+    def finish(self, total: Array, kit: Kit) -> Array:
+        return kit.cast(kit.reshape(total, self._whole.shape), self._whole.dtype)
