@@ -36,6 +36,11 @@ def pytest_addoption(parser):
     parser.addoption(
         "--one-program", action="store_true", help="give every compiled plan the form of a GPU's"
     )
+    parser.addoption(
+        "--force-slices",
+        action="store_true",
+        help="slice every planned step wherever that is legal",
+    )
 
 
 def _commit_number(root):
@@ -152,8 +157,17 @@ def one_program(monkeypatch):
     monkeypatch.setattr("lowtide.transforms.function.watch_for", lambda *_: None)
 
 
+@pytest.fixture
+def forced_slices(monkeypatch):
+    from forced_slices import force_slices
+
+    force_slices(monkeypatch)
+
+
 @pytest.fixture(autouse=True)
 def _chosen_form(request):
+    if request.config.getoption("force_slices"):
+        request.getfixturevalue("forced_slices")
     if request.config.getoption("one_program"):
         request.getfixturevalue("one_program")
 

@@ -1,8 +1,8 @@
 """The table of axes, against the real operations run whole and in slices."""
 
 import pytest
+from axes_checks import assert_axes_hold
 from jax import lax
-from slicing import assert_axes_hold
 
 CASES = {
     "broadcast": (lax.max, [(3, 1, 5), (1, 4, 5)], "a_c,_bc->abc"),

@@ -2,8 +2,8 @@
 
 import pytest
 import tensorflow as tf
+from axes_checks import assert_axes_hold
 from helpers import assert_same
-from slicing import assert_axes_hold
 
 import lowtide
 

@@ -11,12 +11,12 @@ from lowtide.models.keras.added_losses import AddedLosses
 from lowtide.models.keras.call_state import masks_of, set_masks
 from lowtide.models.keras.stateless import CarriedVariables
 from lowtide.notices import Warner
-from lowtide.transforms.blocks import planning_for
+from lowtide.transforms.blocks import BlockPlanning
 from lowtide.transforms.context import is_planning, planning
 from lowtide.transforms.options import Options
 
 # One block around a whole model would save nothing, so that is planned too.
-_WHOLE_MODEL = Options(Budget("share", 1 / 3))
+_WHOLE_MODEL = Options(Budget("share", 1 / 3), split=False)
 
 
 def traced_block(
@@ -51,7 +51,7 @@ def traced_block(
             leaves, outline = structure.flatten(call())
         return leaves, masks_of(leaves), state, added
 
-    plan = planning_for(backend, options, warn, is_strict) if options else None
+    plan = BlockPlanning(backend, options, warn, is_strict) if options else None
     swap = options.swap if options else None
     leaves, masks, state, added = blocks.checkpoint(traced, plan, swap, is_strict)
     set_masks(leaves, masks)

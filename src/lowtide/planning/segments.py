@@ -77,7 +77,7 @@ class Segmenter:
         finish: Callable[[Graph], Graph] = lambda graph: graph,
         on_gpu: bool = False,
     ) -> None:
-        self._unfused, self._rates, self._measure, self._finish = unfused, rates, measure, finish
+        self.unfused, self._rates, self._measure, self._finish = unfused, rates, measure, finish
         self._on_gpu = on_gpu
         self._longest = math.inf if on_gpu else _LAUNCHES * rates.launch
         self._allocated: dict[tuple[int, ...], int] = {}
@@ -98,7 +98,7 @@ class Segmenter:
 
     @cached_property
     def _fused(self) -> Graph:
-        return self._finish(fused(self._unfused, self._rates.bandwidth))
+        return self._finish(fused(self.unfused, self._rates.bandwidth))
 
     def refine(self, plan: Plan | None, limit: int) -> bool:
         """Ask the compiler about a plan, or without one about each operation that may hide memory.
@@ -125,7 +125,7 @@ class Segmenter:
         """Whether an operation may take more memory than the graph says."""
         if self._on_gpu:  # found out only if its segment does not fit
             return False
-        kinds = {self._unfused.ops[member].fusion for member in op.members}
+        kinds = {self.unfused.ops[member].fusion for member in op.members}
         return op.cost >= self._longest or not kinds <= {"view", "cheap", "expensive"}
 
     def _learn(self, op: Op) -> None:
@@ -134,10 +134,10 @@ class Segmenter:
         if allocated is not None:
             self._allocated[op.members] = allocated
             return
-        ops = list(self._unfused.ops)
+        ops = list(self.unfused.ops)
         for member in op.members:
             ops[member] = replace(ops[member], apart=True)
-        self._unfused = replace(self._unfused, ops=tuple(ops))
+        self.unfused = replace(self.unfused, ops=tuple(ops))
         vars(self).pop("_fused", None)
 
     def _cut(self, plan: Plan, limit: int) -> Iterator[_Piece]:
@@ -201,7 +201,7 @@ class Segmenter:
         members = tuple(dict.fromkeys(member for each in run for member in each.op.members))
         return Segment(
             members,
-            inputs_of([self._unfused.ops[member] for member in members]),
+            inputs_of([self.unfused.ops[member] for member in members]),
             tuple(made),
             tuple(dropped),
             writes=tuple(resource for each in run for resource in each.op.writes),

@@ -1,11 +1,16 @@
 """The budget of a block that is planned as its gradient is traced."""
 
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from lowtide.backends.protocol import Backend, Planning
+from lowtide.backends.protocol import Backend
 from lowtide.graph import Graph
 from lowtide.notices import Warner
 from lowtide.planning.ladder import Plan
+from lowtide.planning.planner import Planner
+from lowtide.planning.slicing.pricing import Sliceable
+from lowtide.planning.slicing.search import SliceSearch, T
 from lowtide.reports.floor import budget_error
 from lowtide.reports.status import announce_once, warn_of_idle_requests
 from lowtide.transforms.decision import check_swap_room, on_the_card, planner_for
@@ -13,30 +18,50 @@ from lowtide.transforms.fitting import plan_within, smallest_plan
 from lowtide.transforms.options import Options
 
 
-def planning_for(backend: Backend, options: Options, warn: Warner, strict: bool = True) -> Planning:
-    """Return the function that plans a block's graph.
+@dataclass(frozen=True)
+class BlockPlanning:
+    """Plans a block's graph. The budget is what the block adds.
 
-    The budget is what the block adds. Unless `strict`, the smallest plan does if none fits.
+    Unless `strict`, the smallest plan does if none fits.
     """
 
-    def plan_for(graph: Graph) -> tuple[Plan, int]:
-        planner, budget = planner_for(backend, graph, options, warn), options.budget
-        outside = graph.resident
+    backend: Backend
+    options: Options
+    warn: Warner
+    strict: bool = True
+
+    def form(self, whole: T, step: Sliceable, sliced: Callable[[Graph], T]) -> T:
+        planner, kind = self._planner(whole.graph), self.options.budget.kind
+        if kind == "none" or not self.options.split:
+            return whole
+        limit = None if kind == "min" else self._limit(planner)
+        found = SliceSearch(step, sliced, planner).better(limit)
+        return found.trace if found else whole
+
+    def plan(self, graph: Graph) -> tuple[Plan, int]:
+        planner, outside = self._planner(graph), graph.resident
+        limit = self._limit(planner)
+        plan = plan_within(planner, limit) or smallest_plan(planner)
+        if self.strict and plan.peak > limit:
+            raise budget_error(planner, limit, plan.peak, outside)
+        check_swap_room(plan, self.options.swap)
+        warn_of_idle_requests(self.warn, planner, plan)
+        if self.strict:
+            shown = None if self.options.budget.kind == "none" else limit
+            announce_once(self.warn, planner, plan, shown, outside)
+        return plan, plan.peak
+
+    def _planner(self, graph: Graph) -> Planner:
+        return planner_for(self.backend, graph, self.options, self.warn)
+
+    def _limit(self, planner: Planner) -> int:
+        budget, outside = self.options.budget, planner.graph.resident
         added = budget.resolve(
             plain=lambda: planner.plain_peak - outside,
             smallest=lambda: smallest_plan(planner).peak - outside,
-            free=lambda: backend.device.available(outside) - outside,
+            free=lambda: self.backend.device.available(outside) - outside,
         )
         limit = sys.maxsize if added is None else outside + added
         if budget.kind in ("bytes", "share"):
-            limit = on_the_card(backend, limit, graph, warn)
-        plan = plan_within(planner, limit) or smallest_plan(planner)
-        if strict and plan.peak > limit:
-            raise budget_error(planner, limit, plan.peak, outside)
-        check_swap_room(plan, options.swap)
-        warn_of_idle_requests(warn, planner, plan)
-        if strict:
-            announce_once(warn, planner, plan, None if budget.kind == "none" else limit, outside)
-        return plan, plan.peak
-
-    return plan_for
+            return on_the_card(self.backend, limit, planner.graph, self.warn)
+        return limit

@@ -22,6 +22,7 @@ from lowtide.backends.protocol import (
 from lowtide.notices import Warner, say
 from lowtide.planning.ladder import Plan
 from lowtide.planning.planner import Planner
+from lowtide.planning.slicing.search import SliceSearch
 from lowtide.reports.floor import budget_error
 from lowtide.reports.status import (
     announce_once,
@@ -196,24 +197,32 @@ class TapedCalls:
         return traced
 
     def _trace(self, fn: Traceable, call: Call) -> _TracedCall:
-        """Trace a call, with any loops inside holding so little that one call fits."""
+        """Trace a call, with such loops and such slices that one call fits."""
 
         def trace() -> _TracedCall:
-            joint = self._tapes.trace_joint(fn, call)
+            joint = self._trace_joint(fn, call)
             return _TracedCall(
                 joint, planner_for(self._backend, joint.graph, self._options, self._warn)
             )
 
         traced, has_loops = traced_with(0, trace)
-        if not has_loops:
-            return traced
         kind, plain = self._options.budget.kind, traced.planner
-        for repeats in levels(kind):
+        for repeats in levels(kind) if has_loops else ():
             if kind != "min" and plan_within(traced.planner, self._limit(traced, Ledger(), 0)):
                 break
             traced, _ = traced_with(repeats, trace)
             traced.planner.plain_peak = plain.plain_peak
-        return traced
+        if kind == "none" or not self._options.split:
+            return traced
+        limit = None if kind == "min" else self._limit(traced, Ledger(), 0)
+        search = SliceSearch(traced.joint.sliceable(), traced.joint.sliced, traced.planner)
+        if (form := search.better(limit)) is None:
+            return traced
+        form.planner.plain_peak = plain.plain_peak
+        return _TracedCall(form.trace, form.planner)
+
+    def _trace_joint(self, fn: Traceable, call: Call) -> JointTrace:
+        return self._tapes.trace_joint(fn, call)
 
     def _make_room(
         self, traced: _TracedCall, ledger: Ledger, inputs: dict[int, int], pending: _Pending | None

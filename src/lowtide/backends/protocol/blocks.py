@@ -5,9 +5,18 @@ from typing import Any, Protocol
 
 from lowtide.graph import Graph
 from lowtide.planning.ladder import Plan
+from lowtide.planning.slicing.pricing import Sliceable
+from lowtide.planning.slicing.search import T
 
-Planning = Callable[[Graph], tuple[Plan, int]]
-"""Gives a plan, and the bytes that it is to stay within."""
+
+class Planning(Protocol):
+    """Keeps a block to its budget."""
+
+    def form(self, whole: T, step: Sliceable, sliced: Callable[[Graph], T]) -> T:
+        """Choose between a block as it was traced, and what `sliced` makes of a sliced graph."""
+
+    def plan(self, graph: Graph) -> tuple[Plan, int]:
+        """Return a plan, and the bytes that it is to stay within."""
 
 
 class Blocks(Protocol):

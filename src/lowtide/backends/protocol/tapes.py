@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from lowtide.backends.protocol.steps import Call, Program, Tensor
 from lowtide.graph import Graph
 from lowtide.planning.schedule import Schedule
+from lowtide.planning.slicing.pricing import Sliceable
 
 Backward = Callable[[list[Any]], list[Any]]
 """Takes the cotangents of a call's results to those of its inputs. None stands for no gradient."""
@@ -61,6 +62,12 @@ class JointTrace(Protocol):
 
     def arguments(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """List what the programs take: a call's tensors and all that it closes over."""
+
+    def sliceable(self) -> Sliceable:
+        """Return the joint graph as the slicing pass needs it, without the barrier."""
+
+    def sliced(self, graph: Graph) -> "JointTrace":
+        """Return this trace with a graph that the slicing pass has made from `sliceable()`."""
 
     def emit(self, schedule: Schedule, stream: int, swap: str | None) -> JointProgram:
         """Write a schedule of the joint graph out as functions of the framework."""

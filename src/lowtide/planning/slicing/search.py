@@ -66,28 +66,52 @@ class SliceSearch(Generic[T]):
     ) -> None:
         self._step, self._build, self._planner, self._measure = step, build, planner, measure
         self._levels = ever_more_sliced(step.graph, planner.recompute, step.cotangents)
+        self._pricer = Pricer(step)
 
     def within(self, limit: int, rival: Plan | None = None) -> Iterator[Form[T]]:
         """Yield the forms that may fit, the quickest first.
 
         They have to be clearly quicker than a `rival`. Without one, the last is the smallest form.
         """
-        pricer, cost = Pricer(self._step), rival.simulation.cost if rival else math.inf
-        best = self._quickest(pricer, limit, cost)
-        if best and self._is_misjudged(pricer, best):
-            best = self._quickest(pricer, limit, cost)
-        if best:
+        if best := self.quickest(limit, rival):
             yield best
         if rival:
             return
         if best:  # its compiler has found that it takes more than was estimated
-            yield self._form(pricer, best.level, best.room // 2)
+            yield self._form(self._pricer, best.level, best.room // 2)
         if self.smallest:
             yield self.smallest
+
+    def quickest(self, limit: int, rival: Plan | None) -> Form[T] | None:
+        """Return the quickest form that fits, if that is clearly quicker than `rival`."""
+        pricer, cost = self._pricer, rival.simulation.cost if rival else math.inf
+        best = self._quickest(pricer, limit, cost)
+        if best and self._is_misjudged(pricer, best):
+            return self._quickest(pricer, limit, cost)
+        return best
+
+    def better(self, limit: int | None) -> Form[T] | None:
+        """Return the form to take in place of the whole step, if there is one.
+
+        That is a clearly quicker one within `limit`. If none fits, or without a limit, it is a
+        clearly smaller one.
+        """
+        whole = self._planner
+        if limit is not None:
+            rival = whole.within(limit)
+            form = self.quickest(limit, rival)
+            if rival or form:
+                return form
+        form, resident = self.smallest, whole.graph.resident
+        if form is None:
+            return None
+        added = form.planner.lowest_peak() - resident
+        return form if added <= CLEARLY_LESS * (whole.lowest_peak() - resident) else None
 
     @cached_property
     def smallest(self) -> Form[T] | None:
         """The form with the lowest peak. None if nothing can be sliced."""
+        # Its prices are its own, so that the minimum does not depend on what was tried before.
         pricer, best, lowest = Pricer(self._step), None, math.inf
         for level, graph in self._each_level():
             room = max(neediest(graph) // 2, graph.resident // _NOT_WORTH_BYTES)

@@ -1,6 +1,7 @@
 """The protocol for blocks: checkpoints inside the user's own jax.grad."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,9 +28,12 @@ from lowtide.backends.jax.tracing import jaxpr_of
 from lowtide.backends.protocol import Planning
 from lowtide.devices.links import HOST
 from lowtide.devices.pinned import check_host_room
+from lowtide.graph import Graph
+from lowtide.graph.passes.fusion import fused
 from lowtide.graph.passes.partition import split
 from lowtide.planning.schedule import Step
 from lowtide.planning.segments import Segment, Segmenter
+from lowtide.planning.slicing.pricing import Sliceable
 
 may_differentiate = private.is_tracing
 
@@ -109,18 +113,18 @@ class _JointPlan:
     def __init__(self, both: Differentiated, swap: str | None) -> None:
         self._both, self._swap = both, swap
         self._compiler = Compiler(both.flat.avals, devices.current())
-        graph = rewritten(both.flat, self._compiler)
-        self._graph = split(graph, both.results, [*both.cotangents.values()], lambda _: False).graph
         self._parking: dict[int, Parker] = {}
 
     def plan(self, planning: Planning) -> None:
-        def allocated(segment: Segment) -> int:
-            equations = self._equations(segment)
-            return self._compiler.compile(equations, segment.inputs, segment.outputs).allocated
-
-        segmenter = Segmenter(self._graph, self._compiler.rates, allocated)
+        rates, cotangents = self._compiler.rates, [*self._both.cotangents.values()]
+        graph = rewritten(self._both.flat, self._compiler)
+        whole = self._segmenter(graph, None)
+        whole.refine(None, 0)
+        step = Sliceable(graph, rates, partial(fused, bandwidth=rates.bandwidth), cotangents)
+        segmenter = planning.form(whole, step, partial(self._segmenter, plain=whole.graph))
+        self._graph = segmenter.unfused
         segmenter.refine(None, 0)
-        while segmenter.refine(*(chosen := planning(segmenter.graph))):
+        while segmenter.refine(*(chosen := planning.plan(segmenter.graph))):
             pass
         if self._swap == HOST:
             check_host_room(chosen[0].simulation.written)
@@ -128,6 +132,17 @@ class _JointPlan:
         turn = next(i for i, step in enumerate(steps) if isinstance(step, Segment) and step.apart)
         self._forward, self._backward = steps[:turn], steps[turn + 1 :]
         self._last_reads = {s.target: s for s in steps if isinstance(s, Step) and s[0] == "swap_in"}
+
+    def _segmenter(self, joint: Graph, plain: Graph | None) -> Segmenter:
+        """Partition a joint graph. `plain` is the block without a budget, if that differs."""
+        both, compiler = self._both, self._compiler
+        graph = split(joint, both.results, [*both.cotangents.values()], lambda _: False).graph
+
+        def allocated(segment: Segment) -> int:
+            equations = self._equations(graph, segment)
+            return compiler.compile(equations, segment.inputs, segment.outputs).allocated
+
+        return Segmenter(graph, compiler.rates, allocated, partial(replace, original=plain))
 
     def forward(self, arguments: list[Any]) -> tuple[list[Any], Any]:
         both, away = self._both, dict[int, Any]()
@@ -192,11 +207,11 @@ class _JointPlan:
 
     def _run(self, segment: Segment, live: Collection[int], *operands: Any) -> list[Any]:
         values = dict(zip(segment.inputs, operands, strict=True))
-        self._both.evaluate(self._equations(segment), values, live)
+        self._both.evaluate(self._equations(self._graph, segment), values, live)
         return [values[value] for value in segment.outputs]
 
-    def _equations(self, segment: Segment) -> list[Any]:
-        return [equation_for(self._graph.ops[m], self._both.flat) for m in segment.members]
+    def _equations(self, graph: Graph, segment: Segment) -> list[Any]:
+        return [equation_for(graph.ops[m], self._both.flat) for m in segment.members]
 
 
 def _through_host(

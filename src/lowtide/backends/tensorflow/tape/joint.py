@@ -1,5 +1,6 @@
 """Traces a call together with its gradient, to be run as two halves under the user's tape."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,10 +9,12 @@ import tensorflow as tf
 
 from lowtide.backends.protocol import Backward, Call, Program, Traceable
 from lowtide.backends.tensorflow import private
+from lowtide.backends.tensorflow.capture.lowering import Lowered
 from lowtide.backends.tensorflow.capture.prepare import Prepared, prepare
 from lowtide.backends.tensorflow.checkpoint.generators import without_python_draws
 from lowtide.backends.tensorflow.checkpoint.running_totals import add_to, pace, totals_for
 from lowtide.backends.tensorflow.emit.rehearsal import rehearse
+from lowtide.backends.tensorflow.emit.slices import with_slices
 from lowtide.backends.tensorflow.graphdef import custom_gradients
 from lowtide.backends.tensorflow.graphdef.custom_gradients import Gradient, is_real
 from lowtide.backends.tensorflow.graphdef.effects import Effect, effects_in
@@ -20,9 +23,10 @@ from lowtide.backends.tensorflow.tape.handover import Functions
 from lowtide.backends.tensorflow.tape.sites import in_turn
 from lowtide.backends.tensorflow.tracing import concrete_function
 from lowtide.errors import LowtideError, TraceError, UnsupportedError
-from lowtide.graph import Op
+from lowtide.graph import Graph, Op
 from lowtide.graph.passes.partition import split
 from lowtide.planning.schedule import Schedule
+from lowtide.planning.slicing.pricing import Sliceable
 from lowtide.runtime.user_code import users_line
 
 _REPEATABLE_INSIDE = {Effect.NONE, Effect.BODY, Effect.READ, Effect.WRITE, Effect.CHECK}
@@ -82,11 +86,29 @@ class JointTrace:
         self._differentiable, self._feeders = made.differentiable, made.feeders
         self._results, self._gradients = self._concrete.structured_outputs
         prepared = self._prepare(made.cotangents, call)
-        lowered, self._library = prepared.parts[0], prepared.library
-        count = len(self._results)
+        self._unsplit, self._library, self._rates = (
+            prepared.parts[0],
+            prepared.library,
+            prepared.rates,
+        )
+        self._arrivals = self._unsplit.arguments[len(self._concrete.inputs) :]
+        self._partition(self._unsplit)
+        self.gradient_bytes = sum(self._sizes)
+        self.most_unsummed = sum(
+            max(_TAPE_PILE_BYTES + s, _TAPE_PILE_COUNT * s) for s in self._sizes
+        )
+
+    def sliceable(self) -> Sliceable:
+        return Sliceable(self._unsplit.graph, self._rates, cotangents=self._arrivals)
+
+    def sliced(self, graph: Graph) -> "JointTrace":
+        joint = copy.copy(self)
+        joint._partition(with_slices(self._unsplit, graph, self._library, xla=False))
+        return joint
+
+    def _partition(self, lowered: Lowered) -> None:
+        count, arrivals = len(self._results), self._arrivals
         self._outputs = lowered.graph.outputs[:count], lowered.graph.outputs[count:]
-        self._nodes = lowered.body.nodes
-        arrivals = lowered.arguments[len(self._concrete.inputs) :]
         self._split = split(lowered.graph, self._outputs[0], arrivals, self._is_repeatable)
         plain = lowered.graph.plain
         plain = split(plain, plain.outputs[:count], arrivals, lambda _: True).graph
@@ -94,10 +116,6 @@ class JointTrace:
         self._lowered = replace(lowered, graph=self.graph)
         roots = {self.graph.root[value] for value in self._split.kept}.difference(self.graph.inputs)
         self.kept_bytes = sum(self.graph.footprint[root] for root in roots)
-        self.gradient_bytes = sum(self._sizes)
-        self.most_unsummed = sum(
-            max(_TAPE_PILE_BYTES + s, _TAPE_PILE_COUNT * s) for s in self._sizes
-        )
 
     def _prepare(self, cotangents: list[tf.Tensor], call: Call) -> Prepared:
         """Lower the joint graph, with the sizes that depend on the data as `call` has them."""
@@ -159,7 +177,7 @@ class JointTrace:
 
         A second gradient has to repeat cuDNN's forward operation, as the first used up its results.
         """
-        proto = self._nodes[op.source].proto
+        proto = self._unsplit.body.nodes[op.source].proto
         effects = effects_in(proto, self._library)
         return effects <= (_REPEATABLE_INSIDE if Effect.BODY in effects else {Effect.NONE})
 

@@ -30,16 +30,13 @@ class _Body(NamedTuple):
 def with_loops(
     survey: Survey, regions: list[Region], recompute: bool | Literal["cheap"]
 ) -> Graph | None:
-    """Return the graph with a loop for each region that pays. None if there is no such region.
-
-    Operations that only turn large tensors into others, as an optimizer's do, never pay.
-    """
+    """Return the graph with a loop for each region that pays. None if there is no such region."""
     bodies = [item for item in _needed(survey, regions) if isinstance(item, _Body)]
     kept = [
         body.region
         for family in _families(survey, bodies)
-        if any(not survey.large[part.value] for body in family for part in body.results)
-        and all(_pays(survey, body) and _may_repeat(survey, body, recompute) for body in family)
+        if _is_worthwhile(survey, family)
+        and all(_may_repeat(survey, body, recompute) for body in family)
         for body in family
     ]
     if not kept:
@@ -102,6 +99,12 @@ def _ordered(graph: Graph, regions: list[Region]) -> list[int | Region]:
 def _awaited(graph: Graph, runs: Iterable[Run]) -> tuple[int, ...]:
     ops = (graph.ops[run.op] for run in runs if run.op >= 0)
     return tuple(dict.fromkeys(other for op in ops for other in op.after))
+
+
+def _is_worthwhile(survey: Survey, family: list[_Body]) -> bool:
+    """Operations that only turn large tensors into others, as an optimizer's do, are left alone."""
+    reduces = any(not survey.large[part.value] for body in family for part in body.results)
+    return reduces and all(_pays(survey, body) for body in family)
 
 
 def _pays(survey: Survey, body: _Body) -> bool:
