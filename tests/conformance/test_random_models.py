@@ -11,3 +11,10 @@ SEEDS = [1, 2, 3] if fw.has("allocator_meter") else [1]
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_model_keeps_its_results_and_its_budget(seed):
     assert trial(seed).faults == []
+
+
+@pytest.mark.sample
+@pytest.mark.usefixtures("forced_slices")
+@pytest.mark.parametrize("seed", [4, 5, 6])
+def test_it_also_does_when_sliced_wherever_that_is_legal(seed):
+    assert trial(seed).faults == []

@@ -268,13 +268,18 @@ def _in_short(error):
     return " ".join(str(error).split())[:300]
 
 
-def _quiet_trial(seed):
+def _quiet_trial(seed, is_sliced):
     """Run a trial in a worker process."""
     if os.environ["KERAS_BACKEND"] == "jax":
         sys.modules["tensorflow"] = None  # or `measure` would have to be told whose memory counts
     import keras
 
     keras.backend.clear_session()
+    if is_sliced:
+        import pytest
+        from forced_slices import force_slices
+
+        force_slices(pytest.MonkeyPatch())
     gc.collect()
     gc.freeze()  # each collection would otherwise walk all that the framework has imported
     try:
@@ -290,6 +295,7 @@ def main():
     parser.add_argument("--count", type=int, default=50)
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="the first")
     parser.add_argument("--together", type=int, default=1, help="how many share a process")
+    parser.add_argument("--force-slices", action="store_true", help="slice wherever it is legal")
     options = parser.parse_args()
     os.environ.update(KERAS_BACKEND=options.backend, TF_ENABLE_ONEDNN_OPTS="1")
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # for speed alone
@@ -299,7 +305,7 @@ def main():
     faults, remarks, shares = Counter(), Counter(), []
     with ProcessPoolExecutor(1, context, max_tasks_per_child=options.together) as workers:
         for seed in seeds:
-            found = workers.submit(_quiet_trial, seed).result()
+            found = workers.submit(_quiet_trial, seed, options.force_slices).result()
             print(f"seed {seed}:", *(f"{s:.0%}" for s in found.shares), *found.remarks, flush=True)
             for kind, details in found.faults:
                 print(f"seed {seed}, {kind}: {details}", flush=True)

@@ -153,9 +153,8 @@ class SliceLoop:
 
     @cached_property
     def largest(self) -> Piece:
-        """The largest tensor that exists only in slices."""
-        made = (self.pieces[v] for op in self.ops if op.source != MADE for v in op.outputs)
-        return max((piece for piece in made if piece.factor), key=lambda piece: piece.whole.size)
+        """The largest tensor that it works on in slices."""
+        return max((each for each in self.pieces if each.factor), key=lambda each: each.whole.size)
 
 
 class Allocator(NamedTuple):

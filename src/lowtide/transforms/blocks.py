@@ -9,8 +9,9 @@ from lowtide.graph import Graph
 from lowtide.notices import Warner
 from lowtide.planning.ladder import Plan
 from lowtide.planning.planner import Planner
+from lowtide.planning.segments import Segmenter
 from lowtide.planning.slicing.pricing import Sliceable
-from lowtide.planning.slicing.search import SliceSearch, T
+from lowtide.planning.slicing.search import SliceSearch
 from lowtide.reports.floor import budget_error
 from lowtide.reports.status import announce_once, warn_of_idle_requests
 from lowtide.transforms.decision import check_swap_room, on_the_card, planner_for
@@ -30,12 +31,14 @@ class BlockPlanning:
     warn: Warner
     strict: bool = True
 
-    def form(self, whole: T, step: Sliceable, sliced: Callable[[Graph], T]) -> T:
+    def form(
+        self, whole: Segmenter, step: Sliceable, sliced: Callable[[Graph], Segmenter]
+    ) -> Segmenter:
         planner, kind = self._planner(whole.graph), self.options.budget.kind
         if kind == "none" or not self.options.split:
             return whole
         limit = None if kind == "min" else self._limit(planner)
-        found = SliceSearch(step, sliced, planner).better(limit)
+        found = SliceSearch(step, sliced, planner, lambda form: form.refine(None, 0)).better(limit)
         return found.trace if found else whole
 
     def plan(self, graph: Graph) -> tuple[Plan, int]:

@@ -5,14 +5,16 @@ from typing import Any, Protocol
 
 from lowtide.graph import Graph
 from lowtide.planning.ladder import Plan
+from lowtide.planning.segments import Segmenter
 from lowtide.planning.slicing.pricing import Sliceable
-from lowtide.planning.slicing.search import T
 
 
 class Planning(Protocol):
     """Keeps a block to its budget."""
 
-    def form(self, whole: T, step: Sliceable, sliced: Callable[[Graph], T]) -> T:
+    def form(
+        self, whole: Segmenter, step: Sliceable, sliced: Callable[[Graph], Segmenter]
+    ) -> Segmenter:
         """Choose between a block as it was traced, and what `sliced` makes of a sliced graph."""
 
     def plan(self, graph: Graph) -> tuple[Plan, int]:

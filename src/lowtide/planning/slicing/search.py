@@ -73,7 +73,7 @@ class SliceSearch(Generic[T]):
 
         They have to be clearly quicker than a `rival`. Without one, the last is the smallest form.
         """
-        if best := self.quickest(limit, rival):
+        if best := self._quickest_measured(limit, rival):
             yield best
         if rival:
             return
@@ -82,7 +82,7 @@ class SliceSearch(Generic[T]):
         if self.smallest:
             yield self.smallest
 
-    def quickest(self, limit: int, rival: Plan | None) -> Form[T] | None:
+    def _quickest_measured(self, limit: int, rival: Plan | None) -> Form[T] | None:
         """Return the quickest form that fits, if that is clearly quicker than `rival`."""
         pricer, cost = self._pricer, rival.simulation.cost if rival else math.inf
         best = self._quickest(pricer, limit, cost)
@@ -99,9 +99,13 @@ class SliceSearch(Generic[T]):
         whole = self._planner
         if limit is not None:
             rival = whole.within(limit)
-            form = self.quickest(limit, rival)
-            if rival or form:
-                return form
+            for form in self.within(limit, rival):
+                self._measure(form.trace)
+                is_same = form.trace.graph is form.planner.graph
+                if (form.planner if is_same else whole.of(form.trace.graph)).within(limit):
+                    return form
+            if rival:
+                return None
         form, resident = self.smallest, whole.graph.resident
         if form is None:
             return None

@@ -15,6 +15,8 @@ The loops that come out have one row in each slice, and no cost. `planning.slici
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import filterfalse
 from typing import Literal
 
 from lowtide.graph.ir import Graph
@@ -38,7 +40,7 @@ def ever_more_sliced(
     """
     values = [graph.values[value] for value in made_values(graph)]
     counts = {math.prod(value.shape) for value in values if value.size >= SMALLEST_BYTES}
-    least = math.inf
+    graph, least = _without_idle_waits(graph), math.inf
     for count in sorted(counts, reverse=True):
         if count >= least or count * _RANGE < max(counts):
             continue
@@ -47,3 +49,23 @@ def ever_more_sliced(
         if sliced := with_loops(survey, regions_in(survey), recompute):
             graph = sliced
             yield graph
+
+
+def _without_idle_waits(graph: Graph) -> Graph:
+    """Let no pure operation wait for a large tensor that it does not read.
+
+    TensorFlow's gradients do so to start late, which a plan sees to. An operation that another
+    waits for cannot move into a loop.
+    """
+
+    def is_idle(index: int) -> bool:
+        op = graph.ops[index]
+        return not op.effect and any(graph.large[value] for value in op.outputs)
+
+    ops = (
+        replace(op, after=tuple(filterfalse(is_idle, op.after)))
+        if op.after and not op.effect
+        else op
+        for op in graph.ops
+    )
+    return replace(graph, ops=tuple(ops))

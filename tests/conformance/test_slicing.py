@@ -1,0 +1,134 @@
+"""Large operations in slices, from each entry point, against the plain framework."""
+
+import json
+import re
+
+import framework as fw
+import keras
+import numpy as np
+import pytest
+from helpers import added_by, assert_same, numbers, precision, sgd, state, status_lines, step_memory
+
+import lowtide
+from lowtide.budget import parse_budget
+
+LENGTH, WORDS, HEADS = 301, 1024, 2  # no number of slices divides the length
+TOKENS = np.random.default_rng(0).integers(1, WORDS, (2, LENGTH), dtype="int32")
+TOKENS[1, 200:] = 0
+LABELS = np.where(TOKENS, np.roll(TOKENS, 1, axis=1), -1)
+POINTS = numbers(1500, 4)
+
+
+def language_model(library, ignore_class=-1, **options):
+    """Build one causal block with padding masks and attention dropout, and a wide head."""
+    library.utils.set_random_seed(0)
+    layers, tokens = library.layers, library.Input((LENGTH,), dtype="int32")
+    x = layers.Embedding(WORDS, 8, mask_zero=True)(tokens)
+    attention = layers.MultiHeadAttention(HEADS, 4, dropout=0.25, name="attention")
+    x = layers.Add()([x, attention(x, x, use_causal_mask=True)])
+    model = library.Model(tokens, layers.Dense(WORDS, name="head")(x))
+    loss = library.losses.SparseCategoricalCrossentropy(True, ignore_class=ignore_class)
+    model.compile(sgd(library), loss, **options)
+    return model
+
+
+def trained(model):
+    weights = np.abs(numbers(*TOKENS.shape))
+    losses = [model.train_on_batch(TOKENS, LABELS, weights) for _ in range(2)]
+    return losses, state(model)
+
+
+def closeness(x):
+    """Make a table for all pairs of points, and reduce it."""
+    table = keras.ops.tanh(keras.ops.matmul(x, keras.ops.transpose(x)))
+    return keras.ops.mean(keras.ops.sin(table) * table, axis=1)
+
+
+def has_sliced(capsys):
+    return any("slicing tensors" in line for line in status_lines(capsys))
+
+
+@pytest.mark.sample
+@pytest.mark.parametrize("form", ["uncompiled", "compiled", "one program"])
+def test_masks_dropout_weights_and_ignored_labels_give_the_same_results(form, request, capsys):
+    if form == "one program":
+        request.getfixturevalue("one_program")
+    options = {"jit_compile": form != "uncompiled" or fw.BACKEND == "jax", "metrics": ["accuracy"]}
+    expected = trained(language_model(keras, **options))
+    model = lowtide.limit(language_model(keras, **options), "15%")
+    assert_same(trained(model), expected, 1e-5)
+    assert has_sliced(capsys)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("tf_keras")
+def test_a_stateful_draw_keeps_its_mask_while_the_rest_is_sliced(capsys):
+    library = pytest.importorskip("tf_keras")
+    checked = lowtide.verify(language_model(library, None), TOKENS, TOKENS, budget="min")
+    assert checked.largest_difference < 1e-5
+    assert lowtide.explain(language_model(library, None), TOKENS, TOKENS, budget="min").sliced
+
+
+@pytest.mark.slow
+def test_mixed_precision_is_as_accurate_as_without_slices(capsys):
+    with precision(keras, "mixed_bfloat16"):
+        expected = trained(language_model(keras))
+        assert_same(trained(lowtide.limit(language_model(keras), "min")), expected, 2e-2)
+    assert has_sliced(capsys)
+
+
+@pytest.mark.rotates
+def test_the_report_names_layers_axes_and_counts_and_the_budget_holds():
+    model = language_model(keras)
+    report = lowtide.explain(model, TOKENS, LABELS, budget="min")
+    assert report.peak == report.minimum
+    described = {(each.layer, each.backward): each for each in report.sliced}
+    scores, logits = described["attention", False], described["head", True]
+    assert (scores.shape, scores.axis) == ((2, HEADS, LENGTH, LENGTH), 2)
+    assert (logits.shape, logits.axis) == ((2, LENGTH, WORDS), 1)
+    assert re.search(rf"head +backward +2 x 301 x 1024 .* 1 +{logits.slices}\n", str(report))
+    assert json.loads(report.to_json())["sliced"][0]["slices"] == report.sliced[0].slices
+    assert report.minimum < report.resident + logits.size
+    if fw.has("allocator_meter"):  # the process's own noise is more than this budget
+        added = step_memory(lowtide.limit(model, report.minimum), TOKENS, LABELS)
+        assert report.resident + added <= report.minimum
+
+
+def test_a_function_keeps_a_budget_below_one_of_its_tensors(capsys):
+    step, x = fw.with_gradients(closeness, transform=lambda step: step), fw.constant(POINTS)
+    budget = len(POINTS) ** 2 * 4 * 2 // 3
+    planned = lowtide.function(step, budget)
+    assert_same(planned(x), step(x))
+    assert has_sliced(capsys)
+    assert added_by(lambda: planned(x)).added <= budget
+
+
+def test_a_checkpoint_slices_both_of_its_halves(capsys):
+    x, planned = fw.constant(POINTS), lowtide.checkpoint(closeness, "6MB")
+    assert_same(fw.with_gradients(planned)(x), fw.with_gradients(closeness)(x))
+    assert has_sliced(capsys)
+    with pytest.raises(lowtide.BudgetError):
+        fw.with_gradients(lowtide.checkpoint(closeness, "6MB", split=False))(x)
+
+
+@pytest.mark.rotates
+def test_a_refusal_allows_for_slices_and_names_them_if_they_are_off():
+    step, x = fw.with_gradients(closeness, transform=lambda step: step), fw.constant(POINTS)
+    with pytest.raises(lowtide.BudgetError, match=r"in \d+ slices") as sliced:
+        lowtide.function(step, 1000)(x)
+    with pytest.raises(lowtide.BudgetError) as whole:
+        lowtide.function(step, 1000, split=False)(x)
+    named = re.search(r"split=True \(down to (.*?)\)", str(whole.value))[1]
+    assert parse_budget(named).amount == pytest.approx(sliced.value.minimum, rel=0.01)
+    assert sliced.value.minimum < whole.value.minimum / 4
+    assert_same(lowtide.function(step, sliced.value.minimum)(x), step(x))
+
+
+def test_nothing_is_sliced_where_the_plain_step_fits():
+    step = fw.with_gradients(closeness, transform=lambda step: step)
+    assert lowtide.explain(step, fw.constant(POINTS), budget="1GB").sliced == ()
+
+
+def test_a_number_of_slices_is_refused():
+    with pytest.raises(TypeError, match="The budget sets the number of slices"):
+        lowtide.function(closeness, split=4)

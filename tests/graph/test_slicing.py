@@ -1,0 +1,112 @@
+"""The slicing pass, on programs of NumPy operations."""
+
+import numpy as np
+import pytest
+from array_programs import Program, attention, random_step
+from forced_slices import sliced_graph
+
+from lowtide.graph.axes import Factor
+from lowtide.graph.cotangents import reach_of
+from lowtide.graph.passes.slicing import ever_more_sliced
+from lowtide.planning.planner import Planner
+
+
+def loops_in(graph):
+    return [op for op in graph.ops if op.loop]
+
+
+def assert_same_results(program, graph):
+    for value, result in zip(graph.outputs, program.results(graph), strict=True):
+        assert result.dtype == program.arrays[value].dtype
+        np.testing.assert_allclose(result, program.arrays[value], rtol=1e-8, atol=1e-8)
+
+
+def largest_made(graph):
+    return max(graph.values[value].size for op in graph.ops for value in op.outputs)
+
+
+@pytest.mark.parametrize("first", range(0, 120, 40))
+def test_random_programs_keep_their_results(first):
+    sliced = 0
+    for seed in range(first, first + 40):
+        program, step = random_step(seed)
+        if (graph := sliced_graph(step, count=2 + seed % 5)) is None:
+            continue
+        sliced += 1
+        assert_same_results(program, graph)
+        Planner(graph).lowest_peak()  # its simulator rejects an order that breaks a rule
+        assert sum(op.effect for op in graph.ops) == sum(op.effect for op in step.graph.ops)
+        cotangents = dict(enumerate(step.cotangents))
+        reach, before = reach_of(graph.ops, cotangents), reach_of(step.graph.ops, cotangents)
+        assert all(reach.get(value, 0) == before.get(value, 0) for value in graph.outputs), seed
+    assert sliced > 30
+
+
+@pytest.mark.parametrize("count", [2, 7, 256])
+def test_attention_gets_a_forward_and_a_backward_loop_and_no_whole_mask(count):
+    program = Program()
+    graph = sliced_graph(program.step(*attention(program)), count)
+    assert [op.loop.largest.factor for op in loops_in(graph)][:2] == [Factor(1)] * 2
+    assert largest_made(graph) == 2 * 256 * 4 * 8
+    assert_same_results(program, graph)
+
+
+def test_a_loss_and_its_gradient_share_one_loop_across_reshapes():
+    p = Program()
+    hidden, head = p.input(2, 300, 4), p.input(4, 256)
+    rows = p.reshaped(hidden, 600, 4)
+    weights = p.each(np.exp, p.reshaped(p.einsum("mk,kn->mn", rows, head), 2, 300, 256))
+    totals = p.reduce("sum", weights, 2)
+    shares = p.reshaped(p.each(np.divide, weights, totals), 600, 256)
+    (graph,) = ever_more_sliced(p.step(totals, p.einsum("mk,mn->kn", rows, shares)).graph)
+    (op,) = loops_in(graph)
+    assert (op.loop.length, op.loop.largest.factor) == (300, Factor(0, outer=2))
+    assert sum(each.heavy for each in op.loop.ops) == 2
+
+
+@pytest.mark.parametrize("recompute", [False, "cheap"])
+def test_what_may_not_be_recomputed_is_not_made_again_in_a_later_loop(recompute):
+    program = Program()
+    graph = program.step(*attention(program)).graph
+    assert len(list(ever_more_sliced(graph))) == 1
+    assert list(ever_more_sliced(graph, recompute)) == []
+
+
+def test_a_tensor_that_is_needed_whole_is_left_alone():
+    p = Program()
+    scores = p.einsum("qd,kd->qk", p.input(512, 4), p.input(512, 4))
+    assert list(ever_more_sliced(p.step(p.reduce("sum", p.unknown(scores), 0)).graph)) == []
+
+
+def test_of_a_draw_that_cannot_be_sliced_only_the_mask_is_kept():
+    p = Program()
+    draw = p.unknown(p.input(512, 512), effect=True)
+    mask = p.each(np.signbit, draw)
+    scores = p.each(np.tanh, p.einsum("qd,kd->qk", p.input(512, 4), p.input(512, 4)))
+    (graph,) = ever_more_sliced(p.step(p.reduce("sum", p.each(np.multiply, scores, mask), 1)).graph)
+    (op,) = loops_in(graph)
+    assert mask in op.inputs
+    assert draw not in op.inputs
+
+
+def test_a_sum_over_slices_is_kept_in_float32():
+    p = Program("float16")
+    ones = p.each(np.sign, p.each(np.abs, p.each(np.add, p.input(4096, 1), p.input(1, 2))))
+    graph = sliced_graph(p.step(p.reduce("sum", ones, 0)), count=4096)
+    assert loops_in(graph)[0].loop.count == 4096
+    (result,) = p.results(graph)
+    assert (result.dtype, result.tolist()) == (np.float16, [[4096, 4096]])  # float16 stops at 2048
+
+
+@pytest.mark.parametrize(
+    ("shape", "factor", "other", "expected"),
+    [
+        ((4, 6, 8), Factor(1), (24, 8), Factor(0, outer=4)),
+        ((4, 6, 8), Factor(1), (4, 48), Factor(1, inner=8)),
+        ((24, 8), Factor(0, outer=4), (4, 1, 6, 2, 4), Factor(2)),
+        ((24, 8), Factor(0), (4, 6, 8), None),
+        ((4, 6), Factor(1), (6, 4), None),
+    ],
+)
+def test_a_factor_is_followed_through_a_reshape(shape, factor, other, expected):
+    assert factor.regrouped(shape, other) == expected
