@@ -25,6 +25,7 @@ _WORTH_TRYING = 1.15  # slicing repeats work too, so it cannot beat a plan that 
 # Shares of what a budget leaves beside the step's inputs. Each takes a search.
 _SMALLER_ROOMS = (1 / 4, 1 / 8, 1 / 16, 1 / 32)
 _LARGER_ROOMS = (1 / 2, 3 / 4)
+_TIE = 1.01
 _NOT_WORTH_BYTES = 32  # a loop need not hold less than this fraction of the step's inputs
 
 
@@ -164,7 +165,9 @@ class SliceSearch(Generic[T]):
                 if (plan := planner.within(limit)) is None:
                     if best or planner.lowest_peak() - limit >= form.room:
                         break  # even loops that held nothing would not fit
-                elif plan.simulation.cost <= cost:
+                elif plan.simulation.cost <= cost * (
+                    _TIE if best and form.room > best.form.room else 1
+                ):
                     best, cost = _Found(form, plan), plan.simulation.cost
                 elif best:
                     break
