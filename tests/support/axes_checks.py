@@ -1,45 +1,145 @@
-"""Checks the axes that a backend gives an operation against the operation itself."""
+"""Checks the axes that a backend gives an operation against the operation itself.
 
+The operation is put alone into loops over slices, which the backend emits and runs beside it.
+"""
+
+import zlib
+from dataclasses import replace
+from itertools import count
+
+import ml_dtypes
 import numpy as np
 
-import lowtide.backends
-from lowtide.graph.axes import WHOLE
+from lowtide.graph import MADE, Op, Piece, SliceLoop
+from lowtide.graph.axes import WHOLE, Factor
+from lowtide.graph.passes.slicing.survey import Survey
 
-_COMBINE = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+_TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float64": 1e-12, "complex128": 1e-12}
 
 
-def assert_axes_hold(backend, fn, shapes, expected):
-    """`fn` traces to one operation on its arguments, whose axes read as `expected`.
+def numbers(shape, dtype="float32", low=-2, high=2):
+    """Return random numbers, which are the same for the same arguments."""
+    random = _seeded((shape, dtype, low, high))
+    real, imaginary = random.uniform(low, high, (2, *shape))
+    if dtype == "bool":
+        return np.asarray(real > 0)
+    if "int" in dtype:
+        return np.asarray(np.floor(real), dtype)
+    return np.asarray(real + 1j * imaginary if "complex" in dtype else real, _dtype(dtype))
 
-    Each letter is then cut in two uneven parts, which must give the result of the whole.
-    """
-    numbers = np.random.default_rng(0)
-    arrays = [numbers.normal(size=shape).astype("float32") for shape in shapes]
-    steps = lowtide.backends.load(backend).steps
-    graph = steps.trace(fn, steps.bind(tuple(arrays), {})).graph.plain
-    arguments = graph.inputs[: len(arrays)]
-    op = next(op for op in graph.ops if set(op.inputs) >= set(arguments))
+
+def arrays_for(arguments):
+    """A shape stands for float32 numbers, which differ from one argument to the next."""
+    return [
+        numbers(each, high=2 + place / 8) if isinstance(each, tuple) else each
+        for place, each in enumerate(arguments)
+    ]
+
+
+def with_nans(shape):
+    """Return numbers among which the first, the last and one in the middle are NaN."""
+    array = numbers(shape)
+    array.flat[[0, array.size // 2, -1]] = np.nan
+    return array
+
+
+def assert_labelled(op, expected):
+    """The inputs with no letter, which only configure the operation, may be left out at the end."""
     if expected is None:
         assert op.axes is None
         return
-    given = [op.axes.inputs[op.inputs.index(value)] for value in arguments]
-    (made,), whole = op.axes.outputs, np.asarray(fn(*arrays))
-    assert _renamed(f"{','.join(given)}->{made}") == _renamed(expected)
-    assert graph.values[op.outputs[0]].shape == whole.shape
-    for letter in set("".join(given)) - {WHOLE}:
-        parts = [
-            np.asarray(fn(*(_cut(*pair, letter, part) for pair in zip(arrays, given, strict=True))))
-            for part in (slice(1), slice(1, None))
-        ]
-        if letter in made:
-            joined = np.concatenate(parts, made.index(letter))
-        else:
-            joined = _COMBINE[op.axes.combine](*parts)
-        np.testing.assert_allclose(joined, whole, atol=1e-4, err_msg=letter)
+    assert op.axes is not None
+    listed = expected.partition("->")[0].count(",") + (not expected.startswith("->"))
+    assert set("".join(op.axes.inputs[listed:])) <= {WHOLE}
+    found = op.axes._replace(inputs=op.axes.inputs[:listed])
+    assert _renamed(str(found)) == _renamed(expected), str(found)
 
 
-def _cut(array, letters, letter, part):
-    return array[tuple(part if each == letter else slice(None) for each in letters)]
+def loops_around(graph, index):
+    """Return loops that could each replace an operation.
+
+    Each letter is cut into uneven slices, and as a factor of its axis into single rows. A reshape
+    is also cut along every factor of every axis that passes through it.
+    """
+    op, survey = graph.ops[index], Survey(graph, 1)
+    survey.sliceable[index] = True
+    shapes = [graph.values[value].shape for value in (*op.inputs, *op.outputs)]
+    labels = (*op.axes.inputs, *op.axes.outputs)
+    assert list(map(len, labels)) == list(map(len, shapes))
+    if op.axes.regroups:
+        starts = [(p, a) for p in (0, len(op.inputs)) for a in range(len(shapes[p]))]
+    else:
+        found = {c: (p, a) for p, each in enumerate(labels) for a, c in enumerate(each)}
+        starts = [start for letter, start in found.items() if letter != WHOLE]
+    loops = {}
+    for place, axis in starts:
+        size = shapes[place][axis]
+        factors = _factors(axis, size)
+        if factors and not op.axes.regroups:
+            inner = factors[1:] or factors
+            factors = [factors[0], inner[_seeded((shapes, place, axis)).integers(len(inner))]]
+        for turn, factor in enumerate(factors):
+            length = size // (factor.outer * factor.inner)
+            uneven = next(rows for rows in count(2) if length % rows)
+            rows = uneven if turn % 2 == 0 and uneven < length else 1
+            if sliced := survey.through(index, place, factor):
+                loops.setdefault((sliced, rows), loop_around(graph, op, sliced, length, rows))
+    return list(loops.values())
+
+
+def loop_around(graph, op, sliced, length, rows):
+    """Return a loop that takes slices of an operation's inputs, and runs it on them."""
+    inputs = tuple(dict.fromkeys(op.inputs))
+    pieces, ops = [], []
+
+    def piece(value, factor=None):
+        pieces.append(Piece(replace(graph.values[value], base=None), factor))
+        return len(pieces) - 1
+
+    wholes, given = {value: piece(value) for value in inputs}, []
+    for value, factor in zip(op.inputs, sliced.inputs, strict=True):
+        given.append(piece(value, factor) if factor else wholes[value])
+        if factor:
+            ops.append(Op("slice", (wholes[value],), (given[-1],), kind="slice"))
+    made = tuple(map(piece, op.outputs, sliced.outputs))
+    ops.append(replace(op, inputs=tuple(given), outputs=made, reuses=(), after=()))
+    loop = SliceLoop(tuple(pieces), tuple(ops), tuple(wholes.values()), made, length, rows)
+    return Op(op.name, inputs, op.outputs, kind="call", source=MADE, loop=loop)
+
+
+def assert_loops_agree(loops, results, exact=False):
+    """`results` has the outputs of the whole operation, and then those of each loop."""
+    assert loops
+    wholes, *others = results
+    for op, outputs in zip(loops, others, strict=True):
+        how = f"{op.loop.rows} rows of {[piece.factor for piece in op.loop.pieces]}"
+        for found, whole in zip(map(np.asarray, outputs), map(np.asarray, wholes), strict=True):
+            assert (found.shape, found.dtype) == (whole.shape, whole.dtype), how
+            if exact or whole.dtype.kind in "biu":
+                assert found.tobytes() == whole.tobytes(), how
+                continue
+            wide = found.astype("complex128"), whole.astype("complex128")
+            tolerance = _TOLERANCES.get(whole.dtype.name, 1e-5)
+            scale = np.abs(wide[1][np.isfinite(wide[1])]).max(initial=0)
+            np.testing.assert_allclose(*wide, rtol=0, atol=tolerance * scale, err_msg=how)
+
+
+def _factors(axis, size):
+    """List the factors of an axis that have two rows or more, the whole axis first."""
+    return [
+        Factor(axis, outer, inner)
+        for outer in range(1, size)
+        for inner in range(1, size)
+        if size % (outer * inner) == 0 and size > outer * inner
+    ]
+
+
+def _seeded(key):
+    return np.random.default_rng(zlib.crc32(repr(key).encode()))
+
+
+def _dtype(name):
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def _renamed(equation):

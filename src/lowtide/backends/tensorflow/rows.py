@@ -1,48 +1,32 @@
 """Shows from a trace that each row of a result follows from the same row of the batch alone.
 
 The batch has a prime number of rows, so a tensor's shape tells which of its axes counts them. An
-operation keeps rows apart if it keeps that axis and is known not to work along it. One that is not
-known counts as mixing them. The proof carries over to another number of rows only if the trace for
-that number is the same computation.
+operation keeps rows apart if it could run in slices along that axis, as the table of axes says. A
+few that are never sliced are known here, and any other counts as mixing rows. The proof carries
+over to another number of rows only if the trace for that number is the same computation.
 """
 
-import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from lowtide.backends.tensorflow import private
+from lowtide.backends.tensorflow.graphdef.nodes import Node
 from lowtide.backends.tensorflow.graphdef.shapes import VARIANT
-from lowtide.backends.tensorflow.kernels import table
+from lowtide.backends.tensorflow.kernels import axes, table
+from lowtide.graph.axes import WHOLE, Axes, Factor
 
 ROWS = 1009
 """How many rows the traced batch must have."""
 
 _LONGEST_SHAPE = 8
-
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_ALONG_NO_AXIS = _names(
-    "ArgMax ArgMin Atan2 BatchMatMul BatchMatMulV2 BatchMatMulV3 BitwiseAnd BitwiseOr BitwiseXor "
-    "ClipByValue Complex ComplexAbs Imag IsFinite IsInf IsNan MatMul MirrorPad OneHot Pack "
-    "PadV2 Real ResourceGather Round Select Xdivy Xlog1py Xlogy LookupTableFindV2 "
-    "TensorListPushBack TensorListSetItem"
-)
-_ALONG_LAST_AXES = dict.fromkeys(
-    _names("LogSoftmax Softmax SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits"),
-    1,
-) | {"TopKV2": 1, "MatrixBandPart": 2}
-_PLACE_OF_AXIS = {"Cumsum": 1, "Cumprod": 1, "GatherV2": 2, "ReverseV2": 1, "Roll": 2}
-_ON_IMAGES = (
-    *("AvgPool", "Conv", "DepthToSpace", "DepthwiseConv", "ExtractImagePatches"),
-    *("FusedBatchNorm", "ImageProjectiveTransform", "LRN", "MaxPool", "Resize", "SpaceToDepth"),
-)
+_LOOKUPS = ("LookupTableFindV2", "ResourceGather")
+_ADDING_TO_LISTS = ("TensorListPushBack", "TensorListSetItem")
+# Families of operations on images, for the members that the table lacks.
+_ON_IMAGES = ("Conv", "FusedBatchNorm", "ImageProjectiveTransform", "MaxPool", "Resize")
 _SAME_FOR_EACH_ROW = ("BroadcastTo", "Fill", "Placeholder", "Random", "Stateless", "TensorList")
 
 
@@ -59,8 +43,8 @@ def is_the_same_for(count: int, results: Iterable[tf.Tensor], proven: Iterable[t
     for tensor, twin in zip_longest(_sources(results), _sources(proven)):
         if tensor is None or twin is None or _kind(tensor) != _kind(twin):
             return False
-        axes = _row_axes(twin)
-        sizes = [n // ROWS * count if at in axes else n for at, n in enumerate(twin.shape or ())]
+        rows = _row_axes(twin)
+        sizes = [n // ROWS * count if at in rows else n for at, n in enumerate(twin.shape or ())]
         if list(tensor.shape or ()) != sizes:
             return False
         if _may_hold_the_count(twin) and _distinct_values(tensor) != _distinct_values(twin):
@@ -129,24 +113,17 @@ def _keeps_rows_apart(tensor: tf.Tensor) -> bool:
         return False
     if op.type == "IdentityN":  # a custom gradient for weights need not be a sum over rows
         return all(_row_axes(each) or _constant(each) for each in op.inputs)
-    given, axes = [each for each in op.inputs if _row_axes(each)], _row_axes(tensor)
+    given, rows = [each for each in op.inputs if _row_axes(each)], _row_axes(tensor)
     if not given:
-        return not axes or _is_the_same_for_each_row(tensor)
+        return not rows or _is_the_same_for_each_row(tensor)
     if tensor.dtype.as_datatype_enum == VARIANT:  # a list is made along the first axis
-        return op.type in _ALONG_NO_AXIS or _row_axes(given[0]) != [0]
-    return len(axes) == 1 and all(
-        _keeps_axis(each, tensor, axes[0]) and _leaves_alone(op, each) for each in given
-    )
-
-
-def _row_labels(op: tf.Operation) -> set[str]:
-    """Return the letters that an einsum gives to axes of rows. An ellipsis is a "." for each."""
-    labels: set[str] = set()
-    subscripts = re.split(",|->", op.get_attr("equation").decode())
-    for letters, tensor in zip(subscripts, (*op.inputs, *op.outputs), strict=True):
-        spelled = letters.replace("...", "." * (tensor.shape.rank - len(letters) + 3))
-        labels.update(spelled[axis] for axis in _row_axes(tensor))
-    return labels
+        return op.type in _ADDING_TO_LISTS or _row_axes(given[0]) != [0]
+    if any(len(_row_axes(each)) != 1 for each in (tensor, *given)):
+        return False
+    if labels := _labels(op):
+        return _has_slices_of_rows(tensor, labels)
+    sizes = {each.shape[_row_axes(each)[0]] for each in (tensor, *given)}
+    return len(sizes) == 1 and all(_leaves_alone(op, each) for each in given)
 
 
 def _has_shape(tensor: tf.Tensor) -> bool:
@@ -169,40 +146,57 @@ def _is_the_same_for_each_row(tensor: tf.Tensor) -> bool:
     return str(tensor.op.type).startswith(_SAME_FOR_EACH_ROW)
 
 
-def _keeps_axis(given: tf.Tensor, made: tf.Tensor, axis: int) -> bool:
-    """Say whether the rows of `given` become that axis of `made`.
+def _labels(op: tf.Operation) -> Axes | None:
+    """Look an operation up in the table of axes."""
+    if not axes.has_entry(op.type):
+        return None
+    given, made = (tuple(tuple(t.shape) for t in each) for each in (op.inputs, op.outputs))
+    node, dtype = Node(op.node_def, op.name, op.type, (), ()), op.outputs[0].dtype.as_datatype_enum
 
-    Only a reshape may join the axis of rows with others, and only with those after it.
+    def constant(place: int) -> Any:
+        return private.constant_value(op.inputs[place])
+
+    return axes.labels(axes.Facts(node, given, made, dtype, constant))
+
+
+def _has_slices_of_rows(made: tf.Tensor, labels: Axes) -> bool:
+    """Whether slices of the rows of an operation's inputs give slices of the rows of `made`.
+
+    A reshape may join the axis of rows with others, but only with those after it.
     """
-    own, *others = _row_axes(given)
-    if made.op.type == "Reshape":
-        return not others and math.prod(given.shape[:own]) == math.prod(made.shape[:axis])
-    return not others and bool(given.shape[own] == made.shape[axis])
+    inputs, (axis,) = made.op.inputs, _row_axes(made)
+    if labels.regroups and made.shape.num_elements():
+        shapes = tuple(inputs[0].shape), tuple(made.shape)
+        return bool(_row_axes(inputs[0])) and _rows(inputs[0]).regrouped(*shapes) == _rows(made)
+    letter = labels.outputs[made.value_index][axis]
+    given = zip(inputs, labels.inputs, strict=True)
+    return letter != WHOLE and all(own[a] == letter for t, own in given for a in _row_axes(t))
+
+
+def _rows(tensor: tf.Tensor) -> Factor:
+    (axis,) = _row_axes(tensor)
+    return Factor(axis, inner=tensor.shape[axis] // ROWS)
 
 
 def _leaves_alone(op: tf.Operation, given: tf.Tensor) -> bool:
-    """Whether `op` is known not to work along the rows of its input `given`."""
-    axis, rank = _row_axes(given)[0], given.shape.rank
-    if op.type in _ALONG_LAST_AXES:
-        return axis == 0 if "CrossEntropy" in op.type else axis < rank - _ALONG_LAST_AXES[op.type]
-    if op.type in _PLACE_OF_AXIS:
-        along = _constant(op.inputs[_PLACE_OF_AXIS[op.type]])
-        return given is not op.inputs[0] or (bool(along) and axis not in [a % rank for a in along])
-    if op.type == "Einsum":
-        return len(_row_labels(op)) == 1
-    if op.type == "StridedSlice":
-        strides = _constant(op.inputs[3])
-        is_skipped = op.get_attr("ellipsis_mask") & 1 and len(strides) > rank
-        comes_first = axis == 0 and not (is_skipped or op.get_attr("new_axis_mask") & 1)
-        return bool(strides) and min(strides[:1] if comes_first else strides) > 0
+    """Whether `op`, which has no labels, is known not to work along the rows of its input `given`.
+
+    Its result has an axis of as many rows.
+    """
+    (axis,) = _row_axes(given)
+    if axes.has_entry(op.type):
+        # Whichever axes these are given at run time, working along the rows would have removed
+        # them or changed their number.
+        moves_axes = op.type in ("ArgMax", "ArgMin", "ConcatV2", "Transpose")
+        return moves_axes or table.kind_of(op.type) == "reduce"
     if op.type.startswith("FusedBatchNorm") and op.get_attr("is_training"):
         # Keras 2 normalizes a layer by making each row a channel.
-        return bool(rank == 1 or axis == op.get_attr("data_format").index(b"C"))
+        return bool(given.shape.rank == 1 or axis == op.get_attr("data_format").index(b"C"))
     if op.type.startswith(_ON_IMAGES):
         return axis == 0 and given is op.inputs[2 if "BackpropInput" in op.type else 0]
     if op.type == "CudnnRNNV3":
         return given is not op.inputs[0] or axis == int(op.get_attr("time_major"))
-    return op.type in _ALONG_NO_AXIS or table.is_fusible(op.type)
+    return op.type in _LOOKUPS
 
 
 def _constant(tensor: tf.Tensor) -> Sequence[int]:

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from lowtide.backends.jax.capture.compiler import Compiler
 from lowtide.backends.jax.capture.slices import loop_equation
 from lowtide.backends.jax.jaxpr.equations import Equation, Flat, size_of, value_of
+from lowtide.backends.jax.kernels.axes import axes_of
 from lowtide.backends.jax.kernels.pricing import seconds, work_of
-from lowtide.backends.jax.kernels.table import axes_of, kind_of
+from lowtide.backends.jax.kernels.table import kind_of
 from lowtide.backends.jax.kernels.workspace import SLACK
 from lowtide.backends.protocol import CUT
 from lowtide.graph import MADE, Allocator, Graph, Op

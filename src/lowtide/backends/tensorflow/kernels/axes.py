@@ -1,18 +1,16 @@
 """Along which axes each of TensorFlow's operations can run in slices."""
 
-from collections.abc import Sequence
-from typing import Any
+import re
+import string
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from lowtide.backends.tensorflow.graphdef.nodes import Node
 from lowtide.backends.tensorflow.graphdef.shapes import Spec
-from lowtide.backends.tensorflow.kernels.table import (
-    RESHAPES,
-    SAME_SHAPE,
-    is_element_by_element,
-    kind_of,
-)
+from lowtide.backends.tensorflow.kernels.table import RESHAPES, SAME_SHAPE, is_element_by_element
 from lowtide.graph import axes
 from lowtide.graph.axes import WHOLE, Axes, Combine, Shape
 
@@ -20,55 +18,108 @@ RESHAPING = (*RESHAPES, "EnsureShape")
 """A slice of these is a reshape of their input's slice."""
 
 SHAPE_INPUTS = {
-    **dict.fromkeys(("AvgPoolGrad", "Conv2DBackpropInput", "Fill", "StatelessRandomUniformV2"), 0),
-    **dict.fromkeys(("BroadcastTo", "Conv2DBackpropFilter", "Tile"), 1),
+    **dict.fromkeys(("AvgPool3DGrad", "AvgPoolGrad", "Fill", "StridedSliceGrad"), 0),
+    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), 0),
+    "DepthwiseConv2dNativeBackpropInput": 0,
+    **dict.fromkeys(("BroadcastTo", "Tile"), 1),
     "Slice": 2,
 }
-"""The input that gives an operation the shape of its result."""
+"""The input that gives an operation the shape of its result, where a slice has another."""
 
 _MOST_AXES = 6  # slicing a factor adds two, and the kernels for slices take eight
 _PHILOX = (1, 3)  # by name, and as every device's own choice
-_COMBINED: dict[str, Combine] = {"Sum": "sum", "Mean": "mean", "Max": "max", "Min": "min"}
 _ALSO_ELEMENT_BY_ELEMENT = (
-    *("BitwiseAnd", "BitwiseOr", "BitwiseXor", "ClipByValue", "IsFinite", "IsNan", "OnesLike"),
-    *("Xdivy", "Xlog1py", "Xlogy", "ZerosLike"),
+    *("Atan2", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "ClipByValue", "Complex", "ComplexAbs"),
+    *("Conj", "Digamma", "Erfinv", "Imag", "Invert", "IsFinite", "IsInf", "IsNan", "LeftShift"),
+    *("Lgamma", "OnesLike", "Real", "RightShift", "Rint", "SoftsignGrad", "Xdivy", "Xlog1py"),
+    *("Xlogy", "ZerosLike"),
 )
-# These leave an axis alone if it keeps its size. The number is the place of their data.
-_CROPPING = {"Pad": 0, "PadV2": 0, "Slice": 0, "Split": 1, "SplitV": 0, "StridedSlice": 0}
-# For each operation on images: which inputs, and whether the output, start with the batch.
-_BATCHED = {
-    **dict.fromkeys(("AvgPool", "Conv2D", "Conv3D", "DepthwiseConv2dNative", "MaxPool"), (0, -1)),
-    "AvgPoolGrad": (1, -1),
-    "Conv2DBackpropFilter": (0, 2),
-    "Conv2DBackpropInput": (2, -1),
-    "MaxPoolGrad": (0, 1, 2, -1),
-    "_FusedConv2D": (0, -1),
+_REDUCTIONS: dict[str, Combine | None] = {
+    "All": "min",
+    "Any": "max",
+    "Max": "max",
+    "Mean": "mean",
+    "Min": "min",
+    "Sum": "sum",
+    **dict.fromkeys(("ArgMax", "ArgMin", "EuclideanNorm", "Prod")),
 }
+_ALONG_LAST_AXES = {"LogSoftmax": 1, "MatrixBandPart": 2, "Softmax": 1, "TopKV2": 1}
+# For each operation on images, the inputs that start with the batch.
+_BATCHED: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("AvgPool", "AvgPool3D", "LRN", "MaxPool", "MaxPool3D"), (0,)),
+    **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative", "_FusedConv2D"), (0,)),
+    **dict.fromkeys(("DepthToSpace", "ExtractImagePatches", "SpaceToDepth"), (0,)),
+    **dict.fromkeys(("ResizeBilinear", "ResizeNearestNeighbor", "ResizeNearestNeighborGrad"), (0,)),
+    **dict.fromkeys(("AvgPool3DGrad", "AvgPoolGrad"), (1,)),
+    **dict.fromkeys(("MaxPool3DGrad", "MaxPoolGrad"), (0, 1, 2)),
+    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), (2,)),
+    "DepthwiseConv2dNativeBackpropInput": (2,),
+    "ResizeBilinearGrad": (0, 1),
+}
+_FILTER_GRADIENTS = (
+    "Conv2DBackpropFilter",
+    "Conv3DBackpropFilterV2",
+    "DepthwiseConv2dNativeBackpropFilter",
+)
+
+
+class Facts(NamedTuple):
+    """What the table needs to know of a node."""
+
+    node: Node
+    given: tuple[Shape, ...]
+    made: tuple[Shape, ...]
+    dtype: int
+    """Of its first result."""
+    constant: Callable[[int], Any]
+    """Returns the value of the input at a place, or None if that is known only at run time."""
+
+    @property
+    def rank(self) -> int:
+        """Of its first input."""
+        return len(self.given[0])
+
+    def integer(self, attribute: str, default: int = 0) -> int:
+        """Return an integer attribute, or `default` if the node leaves it out."""
+        attributes = self.node.proto.attr
+        return int(attributes[attribute].i) if attribute in attributes else default
+
+    def named_axes(self) -> Shape | None:
+        """Return the axes of its first input that its last input lists, if that is a constant."""
+        listed = self.constant(len(self.given) - 1) if self.rank else None
+        return None if listed is None else tuple(int(a) % self.rank for a in np.ravel(listed))
+
+
+Rule = Callable[[Facts], Axes | None]
+"""Labels the leading inputs, which hold data. Any others configure the operation."""
 
 
 def axes_of(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec], last: Any) -> Axes | None:
-    """Label a node's axes, or return None if it is not in the table.
+    """Label a node's axes, or return None if it has to run whole.
 
     `last` is the value of its last input, if that is a constant.
     """
     given, made = (tuple(spec.shape for spec in specs) for specs in (inputs, outputs))
     if not (given and made) or max(map(len, (*given, *made))) > _MOST_AXES:
         return None
-    if node.op == "SparseSoftmaxCrossEntropyWithLogits":
-        return Axes(("a_", "a"), ("a", "a_"))
-    if node.op == "SoftmaxCrossEntropyWithLogits" and given[0] == given[1]:
-        return Axes(("a_", "a_"), ("a", "a_"))
-    if node.op in _CROPPING:
-        return _of_cropping(node, given, made, last)
-    if len(made) > 1 or (node.op == "Mean" and not tf.as_dtype(outputs[0].dtype).is_floating):
-        return None
-    found = _of_data(node, given, made[0], last)
-    return found and found.with_settings(given[len(found.inputs) :])
+    return labels(Facts(node, given, made, outputs[0].dtype, {len(given) - 1: last}.get))
+
+
+def labels(facts: Facts) -> Axes | None:
+    """Look a node up. None if it has no entry, or if that lacks a constant or declines."""
+    rule = _rule_for(facts.node.op)
+    found = rule(facts) if rule else None
+    return found and found.with_settings(facts.given[len(found.inputs) :])
+
+
+def has_entry(op: str) -> bool:
+    """Whether the table knows operations of this type."""
+    return _rule_for(op) is not None
 
 
 def settings_of(op: str, count: int) -> range:
     """Return the places of the inputs that may configure an operation with that many inputs."""
-    if is_element_by_element(op) or op in ("Fill", *_ALSO_ELEMENT_BY_ELEMENT):
+    if _rule_for(op) is _of_elementwise or op in ("Fill", "Pack", "Select"):
         return range(0)
     return range(1) if op == "Split" else range(1, count)
 
@@ -80,88 +131,277 @@ def shape_input(op: str, given: Shape, made: Shape) -> Shape:
     return made
 
 
-def _of_data(node: Node, given: tuple[Shape, ...], made: Shape, last: Any) -> Axes | None:
-    """Label the leading inputs, which hold data. Any others configure the operation."""
-    op, rank = node.op, len(given[0])
-    if op.startswith("BiasAdd") and node.text("data_format").startswith("NC"):
+def _rule_for(op: str) -> Rule | None:
+    return _RULES.get(op) or (_of_elementwise if is_element_by_element(op) else None)
+
+
+def _keeping(facts: Facts, pairs: Iterable[tuple[int, int]], data: Sequence[int] = (0,)) -> Axes:
+    """Label pairs of an axis of the inputs at the places `data`, and its place in each output."""
+    places = range(len(facts.given))
+    letters = [(*(axis if p in data else None for p in places), made) for axis, made in pairs]
+    found = axes.shared([*map(len, facts.given), len(facts.made[0])], letters)
+    return found._replace(outputs=found.outputs * len(facts.made))
+
+
+def _in_place(kept: Iterable[int]) -> list[tuple[int, int]]:
+    return [(axis, axis) for axis in kept]
+
+
+def _around_new_axis(rank: int, new: int) -> list[tuple[int, int]]:
+    """Pair each of `rank` axes with its place once another has been inserted at `new`."""
+    return [(axis, axis + (axis >= new % (rank + 1))) for axis in range(rank)]
+
+
+def _of_elementwise(facts: Facts) -> Axes:
+    return axes.elementwise(facts.given, facts.made[0])
+
+
+def _of_reshape(facts: Facts) -> Axes:
+    return axes.reshaped(facts.given[0], facts.made[0])
+
+
+def _of_bitcast(facts: Facts) -> Axes:
+    """Label all axes but the last one that a type of another width adds or removes."""
+    return _keeping(facts, _in_place(range(min(facts.rank, len(facts.made[0])))))
+
+
+def _of_select(facts: Facts) -> Axes:
+    """Label the older Select, whose condition has the first axes of its operands."""
+    (letters,) = axes.filled(len(facts.made[0])).outputs
+    return Axes((letters[: facts.rank], letters, letters), (letters,))
+
+
+def _channel_axis(facts: Facts) -> int:
+    return 1 if facts.node.text("data_format").startswith("NC") else facts.rank - 1
+
+
+def _of_bias(facts: Facts) -> Axes:
+    (letters,) = axes.filled(facts.rank).outputs
+    return Axes((letters, letters[_channel_axis(facts)]), (letters,))
+
+
+def _of_bias_gradient(facts: Facts) -> Axes:
+    others = tuple(axis for axis in range(facts.rank) if axis != _channel_axis(facts))
+    return axes.reduction(facts.rank, others, False, "sum")
+
+
+def _of_reduction(facts: Facts) -> Axes | None:
+    named, combine = facts.named_axes(), _REDUCTIONS[facts.node.op]
+    if named is None:
         return None
-    if is_element_by_element(op) or op in (*SAME_SHAPE, *_ALSO_ELEMENT_BY_ELEMENT):
-        return axes.elementwise(given, made)
-    if op in RESHAPES:
-        return axes.reshaped(given[0], made)
-    if op in _BATCHED:
-        return _of_images(node, given, made)
-    match op:
-        case "Bitcast" if given[0] == made:
-            return axes.elementwise(given, made)
-        case "Softmax" | "LogSoftmax":
-            return axes.along((rank,), (rank - 1,))
-        case "MatMul" | "BatchMatMul" | "BatchMatMulV2" | "BatchMatMulV3":
-            left = "km" if node.flag("transpose_a") or node.flag("adj_x") else "mk"
-            right = "nk" if node.flag("transpose_b") or node.flag("adj_y") else "kn"
-            return axes.einsum(f"...{left},...{right}->...mn", given, made)
-        case "_FusedMatMul" if list(map(len, given)) == [2, 2, 1]:  # its bias is added once
-            left = "_m" if node.flag("transpose_a") else "m_"
-            return Axes((left, "n_" if node.flag("transpose_b") else "_n", "n"), ("mn",))
-        case "Einsum":
-            return axes.einsum(node.text("equation"), given, made)
-        case "BiasAddGrad":
-            return axes.reduction(rank, tuple(range(rank - 1)), False, "sum")
-        case "BroadcastTo":
-            return axes.placed(given[0], made, tuple(range(len(made) - rank, len(made))))
-        case "Tile" if all(old in (1, new) for old, new in zip(given[0], made, strict=True)):
-            return axes.placed(given[0], made, tuple(range(rank)))
-        case "Fill":
-            return axes.filled(len(made))
-        case "StatelessRandomUniformV2" if given[2] == (2,) and last in _PHILOX:
-            return axes.filled(len(made))
-        case "OneHot" if node.proto.attr["axis"].i in (-1, rank):
-            return axes.shared((rank, rank + 1), [(axis, axis) for axis in range(rank)])
-    if last is None or len(given) < 2 or not rank:
+    if combine == "mean" and not tf.as_dtype(facts.dtype).is_floating:
+        combine = None  # each slice's mean of integers would be rounded
+    return axes.reduction(facts.rank, named, facts.node.flag("keep_dims"), combine)
+
+
+def _along_last_axes(facts: Facts) -> Axes:
+    return _keeping(facts, _in_place(range(facts.rank - _ALONG_LAST_AXES[facts.node.op])))
+
+
+def _along_named_axes(facts: Facts) -> Axes | None:
+    named = facts.named_axes()
+    count = len(facts.given) - 1 if facts.node.op == "ConcatV2" else 1
+    return None if named is None else axes.along((facts.rank,) * count, named)
+
+
+def _of_cross_entropy(facts: Facts) -> Axes:
+    """Label the rows of logits and labels, which are broadcast against each other."""
+    given = axes.elementwise(facts.given, facts.made[1]).inputs
+    return Axes(tuple(letters.replace("b", WHOLE) for letters in given), ("a", "a_"))
+
+
+def _of_sparse_cross_entropy(facts: Facts) -> Axes:
+    return Axes(("a_", "a"), ("a", "a_"))
+
+
+def _of_product(facts: Facts) -> Axes | None:
+    node = facts.node
+    left = "km" if node.flag("transpose_a") or node.flag("adj_x") else "mk"
+    right = "nk" if node.flag("transpose_b") or node.flag("adj_y") else "kn"
+    return axes.einsum(f"...{left},...{right}->...mn", facts.given, facts.made[0])
+
+
+def _of_fused_product(facts: Facts) -> Axes | None:
+    """Label a product with a bias, whose sum stays whole so that the bias is added once."""
+    if list(map(len, facts.given)) != [2, 2, 1]:
         return None
-    return _with_named_axes(node, given, made, tuple(int(a) % rank for a in last.reshape(-1)))
+    left = "_m" if facts.node.flag("transpose_a") else "m_"
+    return Axes((left, "n_" if facts.node.flag("transpose_b") else "_n", "n"), ("mn",))
 
 
-def _with_named_axes(
-    node: Node, given: tuple[Shape, ...], made: Shape, named: Shape
-) -> Axes | None:
-    """Label an operation whose last input lists axes."""
-    op, rank = node.op, len(given[0])
-    if kind_of(op) == "reduce" or op in ("ArgMax", "ArgMin"):
-        return axes.reduction(rank, named, node.flag("keep_dims"), _COMBINED.get(op))
-    if op == "Transpose":
-        return axes.placed(given[0], made, tuple(map(named.index, range(rank))))
-    if op in ("ConcatV2", "Cumprod", "Cumsum", "ReverseV2"):
-        return axes.along((rank,) * (len(given) - 1), named)
-    if op == "GatherV2":
-        (axis,), indices = named, len(given[1])
-        batch = node.proto.attr["batch_dims"].i if "batch_dims" in node.proto.attr else 0
-        batch += indices if batch < 0 else 0
-        letters: list[tuple[int | None, ...]] = [(place,) * 3 for place in range(batch)]
-        letters += [(None, place, axis + place - batch) for place in range(batch, indices)]
-        return axes.shared((rank, indices, len(made)), letters)
-    return None
+def _of_einsum(facts: Facts) -> Axes | None:
+    """Label an einsum. A letter that takes a diagonal stays whole, wherever it appears."""
+    equation = facts.node.text("equation")
+    terms = re.split(",|->", equation)
+    diagonals = {c for term in terms for c in term if c.isalpha() and term.count(c) > 1}
+    spare = (letter for letter in string.ascii_letters if letter not in equation)
+    distinct = "".join(next(spare) if c in diagonals else c for c in equation)
+    found = axes.einsum(distinct, facts.given, facts.made[0])
+    if found is None:
+        return None
+    hidden = dict.fromkeys(map(ord, set(distinct) - set(equation)), WHOLE)
+    given, made = (tuple(t.translate(hidden) for t in ts) for ts in (found.inputs, found.outputs))
+    return Axes(given, made)
 
 
-def _of_cropping(
-    node: Node, given: tuple[Shape, ...], made: tuple[Shape, ...], last: Any
-) -> Axes | None:
-    data = given[_CROPPING[node.op]]
-    if node.op == "StridedSlice":
-        masks = (node.proto.attr[key].i for key in ("new_axis_mask", "shrink_axis_mask"))
-        if any(masks) or last is None or last.min() < 0:
-            return None
-    changed = tuple(a for a, size in enumerate(data) if any(shape[a] != size for shape in made))
-    (letters,) = axes.along((len(data),), changed).outputs
-    inputs = [WHOLE * len(shape) for shape in given]
-    inputs[_CROPPING[node.op]] = letters
-    return Axes(tuple(inputs), (letters,) * len(made)) if changed else None
+def _of_transpose(facts: Facts) -> Axes | None:
+    order = facts.named_axes()
+    if order is None:
+        return None
+    return axes.placed(facts.given[0], facts.made[0], tuple(map(order.index, range(facts.rank))))
 
 
-def _of_images(node: Node, given: tuple[Shape, ...], made: Shape) -> Axes | None:
-    window = node.integers("ksize")[:1] + node.integers("strides")[:1]
-    has_second_image = node.op == "_FusedConv2D" and any(len(shape) > 1 for shape in given[2:])
+def _of_broadcast(facts: Facts) -> Axes:
+    (made,) = facts.made
+    return axes.placed(facts.given[0], made, tuple(range(len(made) - facts.rank, len(made))))
+
+
+def _of_tile(facts: Facts) -> Axes:
+    """Label the axes that are left alone, and those along which one element is repeated."""
+    sizes = enumerate(zip(facts.given[0], facts.made[0], strict=True))
+    letters = [(a if old == new else None, a) for a, (old, new) in sizes if old in (1, new)]
+    return axes.shared((facts.rank, facts.rank), letters)
+
+
+def _of_fill(facts: Facts) -> Axes:
+    return axes.filled(len(facts.made[0]))
+
+
+def _of_draw(facts: Facts) -> Axes | None:
+    """Label a draw by Philox, whose counter can be moved on to any position."""
+    is_philox = facts.given[2] == (2,) and facts.constant(3) in _PHILOX
+    return axes.filled(len(facts.made[0])) if is_philox else None
+
+
+def _of_one_hot(facts: Facts) -> Axes:
+    return _keeping(facts, _around_new_axis(facts.rank, facts.integer("axis", -1)))
+
+
+def _of_pack(facts: Facts) -> Axes:
+    pairs = _around_new_axis(facts.rank, facts.integer("axis"))
+    return _keeping(facts, pairs, range(len(facts.given)))
+
+
+def _of_unpack(facts: Facts) -> Axes:
+    pairs = _around_new_axis(facts.rank - 1, facts.integer("axis"))
+    return _keeping(facts, [(given, made) for made, given in pairs])
+
+
+def _of_gather(facts: Facts) -> Axes | None:
+    """Label every axis but the one that is gathered from."""
+    named = facts.named_axes()
+    if named is None:
+        return None
+    (axis,), indices, batch = named, len(facts.given[1]), facts.integer("batch_dims")
+    batch += indices if batch < 0 else 0
+    added = indices - batch - 1
+    letters: list[tuple[int | None, ...]] = [(place,) * 3 for place in range(batch)]
+    letters += [(place, None, place) for place in range(batch, axis)]
+    letters += [(None, place, axis + place - batch) for place in range(batch, indices)]
+    letters += [(place, None, place + added) for place in range(axis + 1, facts.rank)]
+    return axes.shared((facts.rank, indices, len(facts.made[0])), letters)
+
+
+def _of_cropping(facts: Facts) -> Axes:
+    """Label the axes that keep their size, which padding, slicing and splitting leave alone."""
+    place = 1 if facts.node.op == "Split" else 0
+    sizes = enumerate(zip(facts.given[place], *facts.made, strict=True))
+    return _keeping(facts, _in_place(a for a, each in sizes if len(set(each)) == 1), (place,))
+
+
+def _of_uneven_split(facts: Facts) -> Axes | None:
+    """Label a SplitV. With a single part its axis keeps its size, which it is told all the same."""
+    if len(facts.made) > 1:
+        return _of_cropping(facts)
+    return _along_named_axes(facts)
+
+
+def _of_strided_slice(facts: Facts) -> Axes | None:
+    pairs = _taken_as_they_are(facts, facts.given[0], facts.made[0])
+    return None if pairs is None else _keeping(facts, pairs)
+
+
+def _of_strided_slice_gradient(facts: Facts) -> Axes | None:
+    pairs = _taken_as_they_are(facts, facts.made[0], facts.given[4])
+    return None if pairs is None else _keeping(facts, [pair[::-1] for pair in pairs], (4,))
+
+
+def _taken_as_they_are(facts: Facts, whole: Shape, part: Shape) -> list[tuple[int, int]] | None:
+    """Pair the axes that a strided slice takes in full and in order with their places in `part`.
+
+    Their bounds lie at or beyond the ends, and so they also take all of a shorter axis.
+    """
+    strides = facts.constant(3)
+    if strides is None:
+        return None
+    masks = [facts.integer(f"{name}_mask") for name in ("ellipsis", "new_axis", "shrink_axis")]
+    entries = [
+        (stride, *(mask >> place & 1 for mask in masks))
+        for place, stride in enumerate(np.ravel(strides))
+    ]
+    unnamed = len(whole) - sum(not (is_ellipsis or is_new) for _, is_ellipsis, is_new, _ in entries)
+    given, made, pairs = iter(range(len(whole))), iter(range(len(part))), []
+    for stride, is_ellipsis, is_new, is_dropped in entries:
+        if is_ellipsis:
+            pairs += [(next(given), next(made)) for _ in range(unnamed)]
+        elif is_new:
+            next(made)
+        elif is_dropped:
+            next(given)
+        else:
+            axis, place = next(given), next(made)
+            if stride > 0 and whole[axis] == part[place]:
+                pairs.append((axis, place))
+    return [*pairs, *zip(given, made, strict=True)]
+
+
+def _of_images(facts: Facts) -> Axes | None:
+    """Label the batch, unless a window spans it or a fused kernel adds a second image."""
+    node = facts.node
+    window = [size for key in ("ksize", "ksizes", "strides") for size in node.integers(key)[:1]]
+    has_second_image = node.op == "_FusedConv2D" and any(len(s) > 1 for s in facts.given[2:])
     if max(window, default=1) > 1 or has_second_image:
         return None
-    places = (0 if place in _BATCHED[node.op] else None for place in (*range(len(given)), -1))
-    return axes.shared([*map(len, given), len(made)], [tuple(places)])
+    return _keeping(facts, [(0, 0)], _BATCHED[node.op])
+
+
+def _of_filter_gradient(facts: Facts) -> Axes:
+    """Label the batch, which is summed over."""
+    return axes.shared([*map(len, facts.given), len(facts.made[0])], [(0, None, 0, None)])
+
+
+def _each(ops: Iterable[str], rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(ops, rule)
+
+
+_RULES: dict[str, Rule] = {
+    **_each((*SAME_SHAPE, *_ALSO_ELEMENT_BY_ELEMENT), _of_elementwise),
+    **_each(RESHAPES, _of_reshape),
+    **_each(_REDUCTIONS, _of_reduction),
+    **_each(_ALONG_LAST_AXES, _along_last_axes),
+    **_each(("ConcatV2", "Cumprod", "Cumsum", "ReverseV2", "Roll"), _along_named_axes),
+    **_each(("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "MatMul"), _of_product),
+    **_each(("MirrorPad", "Pad", "PadV2", "Slice", "Split"), _of_cropping),
+    **_each(("StatelessRandomNormalV2", "StatelessRandomUniformV2"), _of_draw),
+    **_each(_BATCHED, _of_images),
+    **_each(_FILTER_GRADIENTS, _of_filter_gradient),
+    "BiasAdd": _of_bias,
+    "BiasAddGrad": _of_bias_gradient,
+    "Bitcast": _of_bitcast,
+    "BroadcastTo": _of_broadcast,
+    "Einsum": _of_einsum,
+    "Fill": _of_fill,
+    "GatherV2": _of_gather,
+    "OneHot": _of_one_hot,
+    "Pack": _of_pack,
+    "Select": _of_select,
+    "SoftmaxCrossEntropyWithLogits": _of_cross_entropy,
+    "SparseSoftmaxCrossEntropyWithLogits": _of_sparse_cross_entropy,
+    "SplitV": _of_uneven_split,
+    "StridedSlice": _of_strided_slice,
+    "StridedSliceGrad": _of_strided_slice_gradient,
+    "Tile": _of_tile,
+    "Transpose": _of_transpose,
+    "Unpack": _of_unpack,
+    "_FusedMatMul": _of_fused_product,
+}
