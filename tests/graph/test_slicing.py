@@ -9,6 +9,7 @@ from lowtide.graph.axes import Factor
 from lowtide.graph.cotangents import reach_of
 from lowtide.graph.passes.slicing import ever_more_sliced
 from lowtide.planning.planner import Planner
+from lowtide.planning.slicing.pricing import Pricer
 
 
 def loops_in(graph):
@@ -30,7 +31,7 @@ def test_random_programs_keep_their_results(first):
     sliced = 0
     for seed in range(first, first + 40):
         program, step = random_step(seed)
-        if (graph := sliced_graph(step, count=2 + seed % 5)) is None:
+        if (graph := sliced_graph(step, count=2 + seed % 5, redraw=seed % 3 == 0)) is None:
             continue
         sliced += 1
         assert_same_results(program, graph)
@@ -49,6 +50,19 @@ def test_attention_gets_a_forward_and_a_backward_loop_and_no_whole_mask(count):
     assert [op.loop.largest.factor for op in loops_in(graph)][:2] == [Factor(1)] * 2
     assert largest_made(graph) == 2 * 256 * 4 * 8
     assert_same_results(program, graph)
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_a_mask_is_drawn_once_and_waits_in_bits(stateful):
+    program, length = Program(), 259  # the last byte of each row is not full
+    step = program.step(*attention(program, length, stateful=stateful))
+    (graph,) = ever_more_sliced(step.graph, redraw=stateful)
+    everywhere = [*graph.ops, *(each for op in loops_in(graph) for each in op.loop.ops)]
+    assert sum(op.kind == "random" for op in everywhere) == 1
+    backward = next(op for op in loops_in(graph) if len(op.outputs) == 3)
+    assert (2, length, 33) in [graph.values[value].shape for value in backward.inputs]
+    assert "bool" not in [graph.values[value].dtype for value in backward.inputs]
+    assert_same_results(program, Pricer(step).counted(graph, lambda _: 7))
 
 
 def test_a_loss_and_its_gradient_share_one_loop_across_reshapes():

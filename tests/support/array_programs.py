@@ -18,6 +18,10 @@ def _noise(positions):
     return np.sin(positions * 12.9898) ** 2
 
 
+def _is_kept(noise):
+    return noise > 0.3
+
+
 class Program:
     """Builds a graph, and computes each value as it goes. It is also the `Kit` for its loops."""
 
@@ -94,11 +98,15 @@ class Program:
         labels = axes.filled(len(shape))
         return self.op("ones", "view", labels, lambda shape: np.ones(shape, self._dtype), [], shape)
 
-    def noise(self, *shape):
+    def noise(self, *shape, stateful=False):
         def kernel(shape):
             return _noise(np.arange(math.prod(shape))).reshape(shape)
 
-        return self.op("noise", "random", axes.filled(len(shape)), kernel, [], shape)
+        labels = None if stateful else axes.filled(len(shape))
+        return self.op("noise", "random", labels, kernel, [], shape, effect=stateful)
+
+    def mask(self, *shape, stateful=False):
+        return self.each(_is_kept, self.noise(*shape, stateful=stateful))
 
     def unknown(self, x, **fields):
         return self.op("flip", "opaque", None, lambda _, x: np.flip(x), [x], **fields)
@@ -129,6 +137,12 @@ class Program:
         positions = np.arange(before * length * after).reshape(before, length, after)
         return _noise(positions[:, start : start + rows]).reshape(shape)
 
+    def pack(self, mask):
+        return np.packbits(mask, axis=-1)
+
+    def unpack(self, bits, length):
+        return np.unpackbits(bits, axis=-1, count=length).astype(bool)
+
     reshape, broadcast = staticmethod(np.reshape), staticmethod(np.broadcast_to)
 
     def cast(self, array, dtype):
@@ -153,7 +167,7 @@ class Program:
         return carry
 
 
-def attention(program, length=256, width=4):
+def attention(program, length=256, width=4, stateful=False):
     """Add causal attention with dropout and its backward pass. Returns the three gradients."""
     p, ones = program, program.ones(length, length)
     queries, keys, contents = (p.input(2, length, width) for _ in range(3))
@@ -161,10 +175,11 @@ def attention(program, length=256, width=4):
     scores = p.einsum("bqd,bkd->bqk", queries, keys)
     weights = p.each(np.multiply, p.each(np.exp, scores), mask)
     shares = p.each(np.divide, weights, p.reduce("sum", weights, 2))
-    noise = p.noise(2, length, length)
+    noise = p.mask(2, length, length, stateful=stateful)
     dropped = p.each(np.multiply, shares, noise)
     upstream = p.unknown(p.einsum("bqk,bkd->bqd", dropped, contents))
-    of_shares = p.each(np.multiply, p.einsum("bqd,bkd->bqk", upstream, contents), noise)
+    of_dropped = p.einsum("bqd,bkd->bqk", upstream, contents)
+    of_shares = p.each(np.multiply, of_dropped, noise, backward=True)
     mean = p.reduce("sum", p.each(np.multiply, of_shares, shares), 2)
     of_scores = p.each(np.multiply, p.each(np.subtract, of_shares, mean), shares)
     return (
@@ -182,6 +197,7 @@ def random_step(seed):
     full = tuple(sizes)
     small = [p.input(*full[:2], 1), p.input(full[0], 1, full[2]), p.input(1, *full[1:])]
     cotangent, large, results = small[2], [p.each(np.add, small[0], small[1])], []
+    masks = []
 
     def any_of(pool):
         return rng.choice(pool[-3:] if rng.random() < 0.7 else pool)
@@ -196,7 +212,8 @@ def random_step(seed):
         elif kind == 5:
             large.append(p.cumsum(rng.choice([x, p.ones(*full)]), axis))
         elif kind == 6:
-            large.append(p.each(np.multiply, x, p.noise(*full)))
+            masks.append(rng.choice([*masks, p.mask(*full, stateful=rng.random() < 0.3)]))
+            large.append(p.each(np.multiply, x, masks[-1], backward=rng.random() < 0.7))
         elif kind == 7:
             flat = p.reshaped(x, full[0] * full[1], full[2])
             large.append(p.reshaped(p.einsum("mk,kn->mn", flat, p.input(*full[2:] * 2)), *full))

@@ -8,19 +8,20 @@ from lowtide.planning.slicing.pricing import Pricer
 _PASS = "lowtide.graph.passes.slicing"
 
 
-def sliced_graph(step, count=3):
+def sliced_graph(step, count=3, redraw=True):
     """Return the graph of a `Sliceable` in that many slices, or None if nothing can be sliced."""
     with (
         mock.patch(f"{_PASS}.SMALLEST_BYTES", 1),
         mock.patch(f"{_PASS}.loops._is_worthwhile", return_value=True),
     ):
-        graphs = list(ever_more_sliced(step.graph, cotangents=step.cotangents))
+        graphs = list(ever_more_sliced(step.graph, cotangents=step.cotangents, redraw=redraw))
     return Pricer(step).counted(graphs[-1], lambda _: count) if graphs else None
 
 
 def sliced_trace(trace, count=3):
     step = trace.sliceable()
-    graph = step and sliced_graph(step, count)
+    # About half of all steps keep their random masks in bits.
+    graph = step and sliced_graph(step, count, redraw=len(step.graph.ops) % 2 == 0)
     return trace.sliced(graph) if graph else trace
 
 

@@ -128,9 +128,10 @@ class Piece(NamedTuple):
 class SliceLoop:
     """Operations that run once for each slice of an axis. They refer to `pieces` by index.
 
-    Besides traced operations there are two that are MADE. A "slice" takes the current slice of its
-    input, and a "view" broadcasts its input. A result that is a slice is written into its place in
-    the whole. The others are combined as their operation's axes say.
+    Besides traced operations there are some that are MADE only here. A "slice" takes the current
+    slice of its input, a "view" broadcasts its input, and "pack" and "unpack" turn a mask into bits
+    and back. A result that is a slice is written into its place in the whole. The others are
+    combined as their operation's axes say.
     """
 
     pieces: tuple[Piece, ...]

@@ -21,6 +21,8 @@ Kind = Literal[
     "concat",  # joins its inputs along `Op.axis`
     "copy",
     "cut",  # a copy that the user has chosen to keep
+    "pack",  # a mask into bits, along its last axis
+    "unpack",
     "gather",
     "product",  # a matrix product, a convolution, or a kernel that is built on them
     "collective",  # a transfer between devices
@@ -62,6 +64,8 @@ TRAITS: dict[Kind, Traits] = {
     "concat": Traits("end"),
     "copy": Traits("end"),
     "cut": Traits("end"),
+    "pack": Traits("end"),
+    "unpack": Traits("expensive"),
     "gather": Traits(reads="part"),
     "product": Traits(heavy=True),
     "collective": Traits(heavy=True),

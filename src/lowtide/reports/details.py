@@ -98,7 +98,7 @@ def _sliced(graph: Graph, anatomy: Anatomy | None) -> tuple[SlicedTensor, ...]:
     """Describe each loop by its largest tensor. One entry stands for those that read the same."""
     found = []
     for op, owner in zip(graph.ops, owners_in(graph, anatomy), strict=True):
-        if op.loop:
+        if op.loop and not any(each.kind == "pack" for each in op.loop.ops):
             whole, factor = op.loop.largest
             assert factor is not None
             shape, axis = factor.apart(whole.shape, op.loop.length)

@@ -35,6 +35,12 @@ class Kit(Protocol):
     def draw(self, op: Op, inputs: Sequence[Array], shape: Shape, window: Window) -> Array:
         """Return the numbers that a traced draw has in a window, in this shape."""
 
+    def pack(self, mask: Array) -> Array:
+        """Return bytes that hold eight elements of the last axis each, in any order."""
+
+    def unpack(self, bits: Array, length: int) -> Array:
+        """Undo `pack` for a mask whose last axis has that length."""
+
     def reshape(self, array: Array, shape: Shape) -> Array: ...
 
     def broadcast(self, array: Array, shape: Shape) -> Array: ...
@@ -95,6 +101,10 @@ def _run(
         assert made.factor is not None
         apart, axis = made.factor.apart(made.whole.shape, loop.length)
         return [kit.reshape(kit.take(kit.reshape(inputs[0], apart), axis, start, rows), shape)]
+    if op.kind == "pack":
+        return [kit.pack(inputs[0])]
+    if op.kind == "unpack":
+        return [kit.unpack(inputs[0], shape[-1])]
     if op.kind == "random" and made.factor:
         before, after = made.factor.around(made.whole.shape)
         return [kit.draw(op, inputs, shape, Window(before, loop.length, after, start, rows))]

@@ -131,10 +131,8 @@ def _body(loop: SliceLoop, rates: Rates) -> Graph:
         return seconds(op.kind, op.work, given, made, rates)
 
     def scaled(op: Op) -> Op:
-        if op.source == MADE:
-            return replace(op, cost=time_of(op, values))
         if not any(loop.pieces[value].factor for value in (*op.inputs, *op.outputs)):
-            return op
+            return replace(op, cost=time_of(op, values)) if op.source == MADE else op
         work, made = op.work, loop.pieces[op.outputs[0]]
         # A draw may take a kernel for each stretch of its slice that lies together in the whole.
         is_draw = op.kind == "random" and made.factor
@@ -147,7 +145,8 @@ def _body(loop: SliceLoop, rates: Rates) -> Graph:
             launches=work.launches + stretches,
         )
         part = replace(op, work=work, scratch=int(op.scratch * share))
-        return replace(part, cost=op.cost * time_of(part, values) / time_of(op, wholes))
+        correction = 1 if op.source == MADE else op.cost / time_of(op, wholes)
+        return replace(part, cost=correction * time_of(part, values))
 
     def stored(value: int) -> Op:
         passes = 2 if loop.pieces[value].factor else 3

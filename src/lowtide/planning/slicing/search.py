@@ -9,11 +9,12 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, tee
+from itertools import tee
 from typing import Generic, Protocol, TypeVar
 
 from lowtide.graph import Graph
-from lowtide.graph.passes.slicing import ever_more_sliced
+from lowtide.graph.passes.slicing import SMALLEST_BYTES, ever_more_sliced
+from lowtide.graph.passes.slicing.masks import BITS, masks_in
 from lowtide.planning.ladder import Plan
 from lowtide.planning.planner import Planner
 from lowtide.planning.slicing.pricing import Pricer, Sliceable
@@ -25,6 +26,7 @@ _WORTH_TRYING = 1.15  # slicing repeats work too, so it cannot beat a plan that 
 # Shares of what a budget leaves beside the step's inputs. Each takes a search.
 _SMALLER_ROOMS = (1 / 4, 1 / 8, 1 / 16, 1 / 32)
 _LARGER_ROOMS = (1 / 2, 3 / 4)
+_MASKS_SHARE = 1 / 4
 _TIE = 1.01
 _NOT_WORTH_BYTES = 32  # a loop need not hold less than this fraction of the step's inputs
 
@@ -39,7 +41,8 @@ T = TypeVar("T", bound=HasGraph)
 
 @dataclass(frozen=True)
 class Form(Generic[T]):
-    level: int
+    level: Graph
+    """With its loops not yet priced."""
     room: int
     trace: T
     planner: Planner
@@ -66,7 +69,10 @@ class SliceSearch(Generic[T]):
         measure: Callable[[T], object] = lambda trace: None,
     ) -> None:
         self._step, self._build, self._planner, self._measure = step, build, planner, measure
-        self._levels = ever_more_sliced(step.graph, planner.recompute, step.cotangents)
+        self._levels = {
+            redraw: ever_more_sliced(step.graph, planner.recompute, step.cotangents, redraw)
+            for redraw in (True, False)
+        }
         self._pricer = Pricer(step)
 
     def within(self, limit: int, rival: Plan | None = None) -> Iterator[Form[T]]:
@@ -107,20 +113,20 @@ class SliceSearch(Generic[T]):
                     return form
             if rival:
                 return None
-        form, resident = self.smallest, whole.graph.resident
-        if form is None:
+        smallest, resident = self.smallest, whole.graph.resident
+        if smallest is None:
             return None
-        added = form.planner.lowest_peak() - resident
-        return form if added <= CLEARLY_LESS * (whole.lowest_peak() - resident) else None
+        added = smallest.planner.lowest_peak() - resident
+        return smallest if added <= CLEARLY_LESS * (whole.lowest_peak() - resident) else None
 
     @cached_property
     def smallest(self) -> Form[T] | None:
         """The form with the lowest peak. None if nothing can be sliced."""
         # Its prices are its own, so that the minimum does not depend on what was tried before.
         pricer, best, lowest = Pricer(self._step), None, math.inf
-        for level, graph in self._each_level():
+        for graph in self._each_level(redraw=True):
             room = max(neediest(graph) // 2, graph.resident // _NOT_WORTH_BYTES)
-            form = self._form(pricer, level, room)
+            form = self._form(pricer, graph, room)
             added = form.planner.lowest_peak() - graph.resident
             if added > CLEARLY_LESS * lowest:
                 break
@@ -134,24 +140,36 @@ class SliceSearch(Generic[T]):
         return pricer.learn(form.planner.graph, form.trace.graph)
 
     def _quickest(self, pricer: Pricer, limit: int, cost: float) -> Form[T] | None:
-        """Return the quickest form that fits, if it takes clearly less time than `cost`."""
+        """Return the quickest form that fits, if it takes clearly less time than `cost`.
+
+        To keep random masks in bits is quicker than to draw them again, if there is room for them.
+        """
+        graph = self._step.graph
+        masks = [each.value for each in masks_in(graph, SMALLEST_BYTES // 4) if each.is_keyed]
+        bits = sum(graph.values[value].size for value in masks) // BITS
+        if 0 < bits <= _MASKS_SHARE * (limit - graph.resident):
+            best = self._among(self._each_level(redraw=False), pricer, limit, cost)
+            if best or cost < math.inf:
+                return best
+        return self._among(self._each_level(redraw=True), pricer, limit, cost)
+
+    def _among(
+        self, levels: Iterator[Graph], pricer: Pricer, limit: int, cost: float
+    ) -> Form[T] | None:
         best, plain = None, self._planner.graph.plain.cost
-        levels = self._each_level()
         while cost > _WORTH_TRYING * plain and (level := next(levels, None)):
-            if found := self._at_level(pricer, *level, limit, CLEARLY_LESS * cost):
+            if found := self._at_level(pricer, level, limit, CLEARLY_LESS * cost):
                 best, cost = found.form, found.plan.simulation.cost
             elif best:
                 break
         return best
 
-    def _at_level(
-        self, pricer: Pricer, level: int, graph: Graph, limit: int, cost: float
-    ) -> _Found[T] | None:
+    def _at_level(self, pricer: Pricer, level: Graph, limit: int, cost: float) -> _Found[T] | None:
         """Return the quickest form that takes less than `cost`, with the fewest slices on a tie.
 
         From a middling room, it goes down while that fits or helps, and otherwise up.
         """
-        spare, best, tried = limit - graph.resident, None, set()
+        spare, best, tried = limit - level.resident, None, set()
         for shares in _SMALLER_ROOMS, _LARGER_ROOMS:
             for share in shares:
                 form = self._form(pricer, level, int(spare * share))
@@ -175,14 +193,14 @@ class SliceSearch(Generic[T]):
                 break
         return best
 
-    def _form(self, pricer: Pricer, level: int, room: int) -> Form[T]:
-        _, graph = next(islice(self._each_level(), level, None))
-        trace = self._build(pricer.within(graph, room))
+    def _form(self, pricer: Pricer, level: Graph, room: int) -> Form[T]:
+        trace = self._build(pricer.within(level, room))
         return Form(level, room, trace, self._planner.of(trace.graph))
 
-    def _each_level(self) -> Iterator[tuple[int, Graph]]:
-        self._levels, levels = tee(self._levels)  # each is worked out once, and only if asked for
-        return enumerate(levels)
+    def _each_level(self, redraw: bool) -> Iterator[Graph]:
+        """Yield the levels. Each is worked out once, and only if it is asked for."""
+        self._levels[redraw], levels = tee(self._levels[redraw])
+        return levels
 
 
 def neediest(graph: Graph) -> int:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lowtide.backends.jax.jaxpr.equations import Equation, Flat, evaluate, outline
-from lowtide.backends.jax.kernels.table import resized
+from lowtide.backends.jax.kernels.axes import resized
 from lowtide.graph import MADE, Op, SliceLoop
 from lowtide.graph.axes import Combine, Shape
 from lowtide.runtime.slices import Window, run_in_slices
@@ -54,7 +54,8 @@ class _Kit:
 
     def run(self, op: Op, inputs: Sequence[Any], shape: Shape) -> Sequence[Any]:
         if op.source == MADE:
-            return [jax.lax.concatenate(inputs, op.axis) if op.kind == "concat" else sum(inputs)]
+            is_joined = op.kind == "concat"
+            return [jax.lax.concatenate(inputs, op.axis) if is_joined else jax.lax.add(*inputs)]
         traced, numbers = self._flat.equations[op.source], iter(range(len(inputs)))
         operands = tuple(next(numbers) if isinstance(o, int) else o for o in traced.operands)
         source = traced.source.replace(params=resized(traced.source, shape))
@@ -67,15 +68,18 @@ class _Kit:
         (result,) = self._flat.equations[op.source].outputs
         dtype, key = self._flat.avals[result].dtype, jax.random.key_data(inputs[0])
         before, length, after, start, rows = window
-        grid = before, rows, 1
-        lines, steps = (jax.lax.broadcasted_iota(np.uint32, grid, axis) for axis in (0, 1))
-        high, low = _product(lines * np.uint32(length) + steps + jnp.uint32(start), after)
-        lows = low + jax.lax.iota(np.uint32, after)
-        highs = high + (lows < low).astype(np.uint32)
-        first, second = _threefry(key, highs, lows)
+        lines, steps, places = jnp.indices((before, rows, after), np.uint32, sparse=True)
+        row = _times_plus((jnp.zeros_like(lines), lines), length, steps + jnp.uint32(start))
+        first, second = _threefry(key, *_times_plus(row, after, places))
         if dtype == np.uint64:
             return (first.astype(dtype) << _WORD | second.astype(dtype)).reshape(shape)
         return (first ^ second).astype(dtype).reshape(shape)
+
+    def pack(self, mask: Any) -> Any:
+        return jnp.packbits(mask, axis=-1)
+
+    def unpack(self, bits: Any, length: int) -> Any:
+        return jnp.unpackbits(bits, axis=-1, count=length).astype(bool)
 
     def reshape(self, array: Any, shape: Shape) -> Any:
         return jax.lax.reshape(array, shape)
@@ -97,6 +101,8 @@ class _Kit:
     def neutral(self, shape: Shape, dtype: str, combine: Combine) -> Any:
         if combine in ("sum", "mean"):
             return jnp.zeros(shape, dtype)
+        if dtype == "bool":
+            return jnp.full(shape, combine == "min")
         if jnp.issubdtype(dtype, jnp.floating):
             return jnp.full(shape, -math.inf if combine == "max" else math.inf, dtype)
         limits = jnp.iinfo(dtype)
@@ -114,10 +120,12 @@ class _Kit:
         return result
 
 
-def _product(numbers: Any, factor: int) -> tuple[Any, Any]:
-    """Return the high and the low word of a product, since 64-bit integers may be switched off."""
-    word = jnp.full_like(numbers, factor)
-    return jax.lax.mulhi(numbers, word), numbers * word
+def _times_plus(number: tuple[Any, Any], factor: int, term: Any) -> tuple[Any, Any]:
+    """Return `number * factor + term` in two words, high and low, since int64 may be off."""
+    high, low = number
+    word = jnp.full_like(low, np.uint32(factor))
+    total = low * word + term
+    return high * word + jax.lax.mulhi(low, word) + (total < term).astype(np.uint32), total
 
 
 def _threefry(key: Any, first: Any, second: Any) -> tuple[Any, Any]:

@@ -14,9 +14,13 @@ from lowtide.backends.tensorflow.graphdef.nodes import Node
 from lowtide.backends.tensorflow.kernels import axes
 from lowtide.graph import MADE, Graph, Op, SliceLoop
 from lowtide.graph.axes import Combine, Shape
+from lowtide.graph.passes.slicing.masks import BITS
 from lowtide.runtime.slices import Window, run_in_slices
 
 _COMBINE = {"sum": tf.add, "mean": tf.add, "max": tf.maximum, "min": tf.minimum}
+_COMBINE_FLAGS = {"max": tf.logical_or, "min": tf.logical_and}
+_EMPTY = (tf.float32, tf.float64, tf.float16, tf.bfloat16)
+_GATHER, _REPEAT, _OWN_BITS = 0x0102040810204080, 0x0101010101010101, 0x8040201008040201 - 2**64
 _PHILOX_BYTES = 16  # for each step of its counter; a number takes at least four of them
 
 
@@ -107,14 +111,16 @@ class _Kit:
         """
         given = list(inputs)
         for place in axes.settings_of(self._lowered.node(op).op, len(inputs)):
-            if op.inputs[place] in self._settings:
-                given[place] = tf.constant(self._settings[op.inputs[place]], given[place].dtype)
+            if (known := self._settings.get(op.inputs[place])) is not None:
+                # A constant's elements are known through a reshape, but in its first shape.
+                given[place] = tf.constant(known, given[place].dtype, given[place].shape)
         return given
 
     def draw(self, op: Op, inputs: Sequence[tf.Tensor], shape: Shape, window: Window) -> tf.Tensor:
         """Draw each stretch of the window with Philox's counter moved on to its start."""
         _, key, counter, algorithm = self._with_settings(op, inputs)
-        dtype = tf.as_dtype(self._lowered.node(op).proto.attr["dtype"].type)
+        node = self._lowered.node(op)
+        dtype = tf.as_dtype(node.proto.attr["dtype"].type)
         before, length, after, start, rows = window
         per_step, count = _PHILOX_BYTES // max(4, dtype.size), rows * after
         spare = per_step - 1 if after % per_step else 0
@@ -124,7 +130,7 @@ class _Kit:
 
         def stretch(pair: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
             own, first = pair
-            numbers = tf.raw_ops.StatelessRandomUniformV2(
+            numbers = getattr(tf.raw_ops, node.op)(
                 shape=[count + spare], key=key, counter=own, alg=algorithm, dtype=dtype
             )
             return tf.slice(numbers, [first % per_step], [count]) if spare else numbers
@@ -133,6 +139,21 @@ class _Kit:
             return self.reshape(stretch((counters[0], firsts[0])), shape)
         each = tf.TensorSpec([count], dtype)
         return self.reshape(tf.map_fn(stretch, (counters, firsts), fn_output_signature=each), shape)
+
+    def pack(self, mask: tf.Tensor) -> tf.Tensor:
+        """Read eight elements as one integer, which a product gathers in its highest byte."""
+        flags = self.cast(mask, "uint8")
+        if missing := -mask.shape[-1] % BITS:
+            flags = tf.pad(flags, [*[(0, 0)] * (mask.shape.rank - 1), (0, missing)])
+        words = tf.bitcast(tf.reshape(flags, (-1, BITS)), tf.int64)
+        bits = tf.cast(tf.bitwise.right_shift(words * _GATHER, 56) & 0xFF, tf.uint8)
+        return self.reshape(bits, (*mask.shape[:-1], flags.shape[-1] // BITS))
+
+    def unpack(self, bits: tf.Tensor, length: int) -> tf.Tensor:
+        """Copy each byte eight times, and keep another bit of each copy."""
+        words = self.cast(tf.reshape(bits, [-1]), "int64") * _REPEAT & _OWN_BITS
+        flags = tf.reshape(tf.bitcast(words, tf.uint8), (*bits.shape[:-1], -1))
+        return self.cast(flags[..., :length] if length % BITS else flags, "bool")
 
     def reshape(self, array: tf.Tensor, shape: Shape) -> tf.Tensor:
         return array if array.shape == shape else self._next(tf.reshape, array, shape)
@@ -168,11 +189,14 @@ class _Kit:
                 if kind in _EMPTY
                 else tf.zeros(shape, kind)
             )
+        if kind.is_bool:
+            return tf.fill(shape, combine == "min")
         limits = (-math.inf, math.inf) if kind.is_floating else (kind.min, kind.max)
         return tf.fill(shape, tf.constant(limits[combine == "min"], kind))
 
     def combine(self, total: tf.Tensor, part: tf.Tensor, combine: Combine) -> tf.Tensor:
-        return self._next(_COMBINE[combine], total, part)
+        combined = (_COMBINE_FLAGS if total.dtype.is_bool else _COMBINE)[combine]
+        return self._next(combined, total, part)
 
     def repeat(
         self,
@@ -202,9 +226,6 @@ class _Kit:
         if self._previous:
             self._previous = [made]
         return made
-
-
-_EMPTY = (tf.float32, tf.float64, tf.float16, tf.bfloat16)
 
 
 def _unit(axis: int, rank: int) -> list[int]:

@@ -10,6 +10,8 @@ a chunked loss. MAGIS (Chen et al., 2024) also combines slicing with recomputati
    makes its slices of the large tensors again. That is all there is to the backward pass.
 3. `loops` turns the regions that pay into one operation each.
 
+Before that, `masks` may pack random masks into bits.
+
 The loops that come out have one row in each slice, and no cost. `planning.slicing` gives them both.
 """
 
@@ -21,6 +23,7 @@ from typing import Literal
 
 from lowtide.graph.ir import Graph
 from lowtide.graph.passes.slicing.loops import with_loops
+from lowtide.graph.passes.slicing.masks import left_whole, masks_in, with_bits
 from lowtide.graph.passes.slicing.regions import regions_in
 from lowtide.graph.passes.slicing.survey import Survey, made_values
 
@@ -31,12 +34,16 @@ _RANGE = 64  # tensors this many times smaller than the largest no longer set th
 
 
 def ever_more_sliced(
-    graph: Graph, recompute: bool | Literal["cheap"] = True, cotangents: Sequence[int] = ()
+    graph: Graph,
+    recompute: bool | Literal["cheap"] = True,
+    cotangents: Sequence[int] = (),
+    redraw: bool = True,
 ) -> Iterator[Graph]:
     """Yield the graph with its largest tensors sliced, then with the next largest too, and so on.
 
     `recompute` says what a later loop may make again. If the graph has `cotangents` among its
-    inputs, no loop mixes what depends on one of them with what does not.
+    inputs, no loop mixes what depends on one of them with what does not. Without `redraw`, the
+    masks of keyed draws are kept in bits, as those of stateful draws always are.
     """
     values = [graph.values[value] for value in made_values(graph)]
     counts = {math.prod(value.shape) for value in values if value.size >= SMALLEST_BYTES}
@@ -45,10 +52,27 @@ def ever_more_sliced(
         if count >= least or count * _RANGE < max(counts):
             continue
         least = count / 2  # a gated unit has tensors of two sizes
-        survey = Survey(graph, least, cotangents)
-        if sliced := with_loops(survey, regions_in(survey), recompute):
+        masks = {each.value for each in masks_in(graph, least) if not (redraw and each.is_keyed)}
+        if sliced := _sliced(graph, least, masks, recompute, cotangents):
             graph = sliced
             yield graph
+
+
+def _sliced(
+    graph: Graph,
+    least: float,
+    masks: set[int],
+    recompute: bool | Literal["cheap"],
+    cotangents: Sequence[int],
+) -> Graph | None:
+    """Slice the tensors of `least` elements or more, and pack the `masks` that only loops use."""
+    while True:
+        packed = with_bits(graph, masks) if masks else graph
+        survey = Survey(packed, least, cotangents)
+        sliced = with_loops(survey, regions_in(survey), recompute)
+        if not (sliced and (whole := left_whole(sliced, packed))):
+            return sliced
+        masks = masks - whole
 
 
 def _without_idle_waits(graph: Graph) -> Graph:

@@ -104,7 +104,7 @@ class Survey:
         sources = [frozenset([value]) for value in range(len(graph.values))]
         generated = [False] * len(graph.values)
         for index, op in enumerate(graph.ops):
-            if op.heavy or not self.sliceable[index]:
+            if op.heavy or op.kind == "pack" or not self.sliceable[index]:
                 continue
             given = frozenset[int]().union(*(sources[value] for value in op.inputs))
             held = sum(graph.values[value].size for value in given)
