@@ -11,6 +11,7 @@ from helpers import added_by, assert_same, numbers, precision, sgd, state, statu
 
 import lowtide
 from lowtide.budget import parse_budget
+from lowtide.runtime import slices
 
 LENGTH, WORDS, HEADS = 301, 1024, 2  # no number of slices divides the length
 TOKENS = np.random.default_rng(0).integers(1, WORDS, (2, LENGTH), dtype="int32")
@@ -48,25 +49,38 @@ def has_sliced(capsys):
     return any("slicing tensors" in line for line in status_lines(capsys))
 
 
+@pytest.fixture
+def run_in_loops(monkeypatch):
+    """The kinds of the operations that are traced inside loops over slices."""
+    kinds, run = set(), slices._run
+    monkeypatch.setattr(slices, "_run", lambda *given: kinds.add(given[1].kind) or run(*given))
+    return kinds
+
+
 @pytest.mark.sample
+@pytest.mark.parametrize("masks", ["in bits", "drawn again"])
 @pytest.mark.parametrize("form", ["uncompiled", "compiled", "one program"])
-def test_masks_dropout_weights_and_ignored_labels_give_the_same_results(form, request, capsys):
+def test_masks_dropout_weights_and_ignored_labels_give_the_same_results(
+    form, masks, request, run_in_loops
+):
     if form == "one program":
         request.getfixturevalue("one_program")
     options = {"jit_compile": form != "uncompiled" or fw.BACKEND == "jax", "metrics": ["accuracy"]}
     expected = trained(language_model(keras, **options))
-    model = lowtide.limit(language_model(keras, **options), "15%")
+    budget = "15%" if masks == "in bits" else "min"
+    model = lowtide.limit(language_model(keras, **options), budget)
     assert_same(trained(model), expected, 1e-5)
-    assert has_sliced(capsys)
+    assert {"product", "random"} <= run_in_loops
+    assert ("unpack" in run_in_loops) == (masks == "in bits")
 
 
 @pytest.mark.slow
 @pytest.mark.needs("tf_keras")
-def test_a_stateful_draw_keeps_its_mask_while_the_rest_is_sliced(capsys):
+def test_a_stateful_draw_keeps_its_mask_in_bits_while_the_rest_is_sliced(run_in_loops):
     library = pytest.importorskip("tf_keras")
     checked = lowtide.verify(language_model(library, None), TOKENS, TOKENS, budget="min")
     assert checked.largest_difference < 1e-5
-    assert lowtide.explain(language_model(library, None), TOKENS, TOKENS, budget="min").sliced
+    assert {"product", "unpack"} <= run_in_loops
 
 
 @pytest.mark.slow
