@@ -105,7 +105,9 @@ class Inspection:
         with cards.assuming(self.card):  # a step with loops is traced again
             report = replace(decision.report(), device=self.card.name if self.card else "")
         if curve:
-            report = with_curve(report, decision.floor.planners(), decision.plain_cost)
+            floor = decision.floor
+            planners = [floor.whole.planner, decision.planner, floor.lowest.planner]
+            report = with_curve(report, planners, decision.plain_cost)
         whole, planned = decision.whole.graph, decision.planner.graph
         return with_usage(report, whole, planned, decision.plan, self.batch, self.anatomy)
 

@@ -36,23 +36,23 @@ def test_plan_agrees_with_explain_on_a_real_batch(library, command):
 
 
 def test_plan_allocates_no_batch_and_its_largest_batches_are_right(command, tmp_path):
-    model, rows, page = compiled(keras, depth=8), 2**22, tmp_path / "plan.html"
+    model, rows, page = compiled(keras, depth=8), 2**18, tmp_path / "plan.html"
     with lowtide.measure() as measured:
         status, out, _ = command(
-            "plan", model, "--batch-size", rows, "--budget=4GB", "--json", "--html", page
+            "plan", model, "--batch-size", rows, "--budget=250MB", "--json", "--html", page
         )
     report = json.loads(out)
     assert status == 0
-    assert report["plain_peak"] > 4e9 >= report["peak"]
+    assert report["plain_peak"] > 2.5e8 >= report["peak"]
     assert measured.added < report["breakdown"]["batch"] == 4 * rows * (FEATURES + 1)
     plain, planned, _ = report["largest_batch"].values()
     assert plain < rows < planned
     assert f"{planned:,}" in page.read_text()
     for size, figure in ((plain, "plain_peak"), (planned, "minimum")):
         _, out, _ = command(
-            "plan", model, "--batch-size", size, "--budget=4GB", "--json", "--quick"
+            "plan", model, "--batch-size", size, "--budget=250MB", "--json", "--quick"
         )
-        assert 0.9 * 4e9 < json.loads(out)[figure] <= 1.03 * 4e9
+        assert 0.9 * 2.5e8 < json.loads(out)[figure] <= 1.03 * 2.5e8
 
 
 def test_a_budget_that_is_too_small_fails_after_saying_what_fits(command):
@@ -85,7 +85,8 @@ def test_named_inputs_and_outputs_get_data_that_suits_their_losses(library, comm
 
 def test_a_plan_names_the_models_weights_and_layers(command):
     model = compiled(keras)
-    _, out, _ = command("plan", model, "--batch-size=1000000", "--budget=min", "--json", "--quick")
+    options = "--batch-size=1000000", "--budget=min", "--no-split", "--json", "--quick"
+    _, out, _ = command("plan", model, *options)
     report = json.loads(out)
     split = report["plain_breakdown"]
     assert (split["weights"], split["batch"]) == (4 * model.count_params(), 4e6 * (FEATURES + 1))

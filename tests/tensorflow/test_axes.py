@@ -340,23 +340,25 @@ def _draw_cases():
     philox, threefry, automatic = 1, 2, 3
     key, most = np.array([0x9E3779B97F4A7C15], "uint64"), 2**64 - 1
 
-    def draw(op, variant, shape, dtype="float32", counter=(5, 7), algorithm=philox, xla=None):
+    def draw(variant, shape, dtype="float32", counter=(5, 7), algorithm=philox, xla=None):
+        op = "StatelessRandomNormalV2" if variant == "normal" else "StatelessRandomUniformV2"
+
         def fn(key, counter):
             return node(op, algorithm, dtype=dtype)(tf.constant(shape), key, counter)
 
-        expected = None if algorithm == threefry else f"->{'abc'[: len(shape)]}"
+        expected = None if variant in ("threefry", "normal") else f"->{'abc'[: len(shape)]}"
         case(f"{op} {variant}", fn, [key, np.array(counter, "uint64")], expected, xla)
 
-    for op in ("StatelessRandomUniformV2", "StatelessRandomNormalV2"):
-        for dtype in ("float32", "float64", "float16", "bfloat16"):
-            draw(op, f"{dtype} unaligned", (3, 6, 5), dtype)
-            draw(op, f"{dtype} aligned", (5, 16), dtype, algorithm=automatic)
-        draw(op, "carry", (7, 9), counter=(most - 6, 3))
-        draw(op, "carry past the sign", (7, 9), counter=(2**63 - 6, 3))
-        draw(op, "carry past a word", (7, 9), counter=(2**32 - 6, most))
-        draw(op, "wrap", (7, 9), counter=(most - 6, most), algorithm=automatic)
-        draw(op, "large", (3, 20011))
-        draw(op, "threefry", (7, 9), algorithm=threefry, xla=True)
+    for dtype in ("float32", "float64", "float16", "bfloat16"):
+        draw(f"{dtype} unaligned", (3, 6, 5), dtype)
+        draw(f"{dtype} aligned", (5, 16), dtype, algorithm=automatic)
+    draw("carry", (7, 9), counter=(most - 6, 3))
+    draw("carry past the sign", (7, 9), counter=(2**63 - 6, 3))
+    draw("carry past a word", (7, 9), counter=(2**32 - 6, most))
+    draw("wrap", (7, 9), counter=(most - 6, most), algorithm=automatic)
+    draw("large", (3, 20011))
+    draw("threefry", (7, 9), algorithm=threefry, xla=True)
+    draw("normal", (3, 6, 5))
 
 
 _elementwise_cases()
@@ -446,11 +448,10 @@ def test_slices_along_each_labelled_axis_give_the_whole_result(name, xla):
 def test_the_gradient_of_a_strided_slice_has_the_axes_of_the_slice(name, xla):
     where, expected = STRIDED[name]
 
-    def gradient(cotangent):
-        x = tf.zeros((5, 5, 6))
+    def gradient(x, cotangent):
         return tf.gradients(x[where], x, cotangent)
 
-    arrays = [tf.constant(numbers((5, 5, 6))[where])]
+    arrays = [tf.zeros((5, 5, 6)), tf.constant(numbers((5, 5, 6))[where])]
     lowered = lowered_as_traced(gradient, arrays)
     graph, index = lowered.graph, index_of(lowered, "StridedSliceGrad")
     op = graph.ops[index]

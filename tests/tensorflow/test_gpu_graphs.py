@@ -372,7 +372,7 @@ def test_what_orders_a_block_or_backward_passes_stays_out_of_clusters():
 def test_no_gate_takes_an_int32_tensor_off_a_gpu(registered, on_gpu):
     step = chain(lambda h: tf.cast(tf.argmax(h[..., None] * [1, -1], 2, tf.int32), tf.float32) * h)
     with cards.assuming(H100 if on_gpu else None):
-        planned = lowtide.function(step, "min")
+        planned = lowtide.function(step, "min", split=False)
         tf.function(lambda x: planned(x), autograph=False).get_concrete_function(X)
     protos = registered[-1][0].node_def
     (cast,) = [n for n in of_kind(protos, "Cast") if n.attr["SrcT"].type == tf.int32]

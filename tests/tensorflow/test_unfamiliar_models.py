@@ -171,8 +171,8 @@ def test_a_budget_that_the_plain_step_would_likely_fit_is_not_refused():
         return tf.reduce_sum(tf.matmul(x, x, transpose_b=True), 0)
 
     x = tf.ones((2100, 8))
-    report = lowtide.explain(step, x)
+    report = lowtide.explain(lowtide.function(step, split=False), x)
     assert report.plain_peak < report.minimum
-    assert_same(lowtide.function(step, report.plain_peak)(x), step(x))
+    assert_same(lowtide.function(step, report.plain_peak, split=False)(x), step(x))
     with pytest.raises(lowtide.BudgetError):
-        lowtide.function(step, "16MiB")(x)
+        lowtide.function(step, "16MiB", split=False)(x)

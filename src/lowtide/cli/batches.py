@@ -5,7 +5,7 @@ Memory is close to linear in the rows, so a line through two samples says where 
 
 from collections.abc import Callable
 
-MOST_ROWS = 2**24
+from lowtide.reports.parts import MOST_ROWS
 
 _MOST_SAMPLES = 6
 _CLOSE_ENOUGH = 1.05

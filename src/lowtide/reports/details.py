@@ -59,7 +59,7 @@ def with_curve(report: Report, planners: list[Planner], plain_cost: float) -> Re
     """
 
     def quickest(budget: int) -> Plan | None:
-        plans = filter(None, (planner.within(budget) for planner in planners))
+        plans = filter(None, (planner.within(budget) for planner in dict.fromkeys(planners)))
         return min(plans, key=lambda plan: plan.simulation.cost, default=None)
 
     # The planners have already searched all the way down, so these plans only need finishing.

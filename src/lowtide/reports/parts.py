@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+MOST_ROWS = 2**24
+"""The search for the largest batch ends here."""
+
 
 @dataclass(frozen=True)
 class Breakdown:

@@ -44,10 +44,6 @@ class Floor:
             return self.whole.minimum()
         return self.lowest.smallest().peak
 
-    def planners(self) -> list[Planner]:
-        """Return the planner for the whole step, and any other that goes lower."""
-        return [fitter.planner for fitter in dict.fromkeys([self.whole, self.lowest])]
-
     @cached_property
     def _search(self) -> SliceSearch[Trace] | None:
         trace = self.whole.trace

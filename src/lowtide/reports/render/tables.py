@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lowtide.budget import format_bytes
 from lowtide.reports.figures import Figures
-from lowtide.reports.parts import LargestBatch, LayerMemory
+from lowtide.reports.parts import MOST_ROWS, LargestBatch, LayerMemory
 
 TITLE = "lowtide plan (estimates; no step was run)"
 
@@ -126,7 +126,8 @@ def curve(report: Figures) -> Table:
 
 def largest_batch(found: LargestBatch | None) -> Table:
     def row(name: str, size: int, extra_time: float) -> list[str]:
-        return [name, f"{size:,}", f"{extra_time:.0%}"] if size else [name, "none", "-"]
+        count = f"{size:,} or more" if size == MOST_ROWS else f"{size:,}"
+        return [name, count, f"{extra_time:.0%}"] if size else [name, "none", "-"]
 
     rows = []
     if found:

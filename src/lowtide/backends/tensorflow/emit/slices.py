@@ -26,7 +26,8 @@ _PHILOX_BYTES = 16  # for each step of its counter; a number takes at least four
 
 def with_slices(lowered: Lowered, graph: Graph, library: dict[str, Any], xla: bool) -> Lowered:
     """Return `lowered` with a sliced graph. `library` gains its loops once they are emitted."""
-    return replace(lowered, graph=graph, loop_call=_Functions(lowered, library, xla).call)
+    sliced = replace(lowered, graph=graph)
+    return replace(sliced, loop_call=_Functions(sliced, library, xla).call)
 
 
 class _Functions:

@@ -382,7 +382,8 @@ _RULES: dict[str, Rule] = {
     **_each(("ConcatV2", "Cumprod", "Cumsum", "ReverseV2", "Roll"), _along_named_axes),
     **_each(("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "MatMul"), _of_product),
     **_each(("MirrorPad", "Pad", "PadV2", "Slice", "Split"), _of_cropping),
-    **_each(("StatelessRandomNormalV2", "StatelessRandomUniformV2"), _of_draw),
+    # XLA pairs up normal numbers along an axis that depends on the shape, so they stay whole.
+    "StatelessRandomUniformV2": _of_draw,
     **_each(_BATCHED, _of_images),
     **_each(_FILTER_GRADIENTS, _of_filter_gradient),
     "BiasAdd": _of_bias,
