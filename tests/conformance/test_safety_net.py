@@ -124,8 +124,8 @@ def test_each_remedy_that_is_named_lowers_the_floor():
 def test_swapping_is_not_advised_where_one_operation_sets_the_floor():
     model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(2048)])
     model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    lowtide.limit(model, "1MB", split=False)
     with pytest.raises(lowtide.BudgetError) as caught:
-        lowtide.limit(model, "1MB", split=False)
         model.train_on_batch(batch(1024)[0], np.zeros(1024, "int32"))
     assert "split=True" in str(caught.value)
     assert "swap" not in str(caught.value)

@@ -5,7 +5,6 @@ from functools import cached_property
 
 from lowtide.backends.protocol import Trace
 from lowtide.planning.ladder import Plan
-from lowtide.planning.planner import Planner
 from lowtide.planning.slicing.search import CLEARLY_LESS, Form, SliceSearch
 from lowtide.transforms.fitting import Fitter
 
