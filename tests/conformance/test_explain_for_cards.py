@@ -136,7 +136,7 @@ class TestWithoutTheCompiler:
     ):
         model().save(tmp_path / "m.keras")
         words = ["plan", str(tmp_path / "m.keras"), "--batch-size", str(2**25), "--json"]
-        assert main([*words, "--device", "T4", "--budget", budget]) != 0
+        assert main([*words, "--device", "T4", "--budget", budget, "--no-split"]) != 0
         printed = capsys.readouterr()
         report = json.loads(printed.out)
         assert report["budget"] < cards.named("T4").memory < report["minimum"]

@@ -36,23 +36,24 @@ def test_plan_agrees_with_explain_on_a_real_batch(library, command):
 
 
 def test_plan_allocates_no_batch_and_its_largest_batches_are_right(command, tmp_path):
-    model, rows, page = compiled(keras, depth=8), 2**18, tmp_path / "plan.html"
+    model, rows, page = compiled(keras, depth=8), 2**20, tmp_path / "plan.html"
+    command("plan", model, "--batch-size", rows, "--budget=1GB", "--quick")  # measures the rates
     with lowtide.measure() as measured:
         status, out, _ = command(
-            "plan", model, "--batch-size", rows, "--budget=250MB", "--json", "--html", page
+            "plan", model, "--batch-size", rows, "--budget=1GB", "--json", "--html", page
         )
     report = json.loads(out)
     assert status == 0
-    assert report["plain_peak"] > 2.5e8 >= report["peak"]
+    assert report["plain_peak"] > 1e9 >= report["peak"]
     assert measured.added < report["breakdown"]["batch"] == 4 * rows * (FEATURES + 1)
     plain, planned, _ = report["largest_batch"].values()
     assert plain < rows < planned
     assert f"{planned:,}" in page.read_text()
     for size, figure in ((plain, "plain_peak"), (planned, "minimum")):
         _, out, _ = command(
-            "plan", model, "--batch-size", size, "--budget=250MB", "--json", "--quick"
+            "plan", model, "--batch-size", size, "--budget=1GB", "--json", "--quick"
         )
-        assert 0.9 * 2.5e8 < json.loads(out)[figure] <= 1.03 * 2.5e8
+        assert 0.9 * 1e9 < json.loads(out)[figure] <= 1.03 * 1e9
 
 
 def test_a_budget_that_is_too_small_fails_after_saying_what_fits(command):

@@ -35,6 +35,15 @@ def test_each_loop_gets_the_fewest_slices_that_fit_its_room(step):
             assert op.scratch <= room < fewer.ops[fewer.producer[op.outputs[0]]].scratch
 
 
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_only_scratch_that_depends_on_the_operands_shrinks_with_the_slices(step, is_fixed):
+    size = 2**30
+    scratch = {"scratch": size, "fixed_scratch": size * is_fixed}
+    ops = tuple(replace(op, **scratch) if op.heavy else op for op in step.graph.ops)
+    graph = Pricer(step).counted(next(ever_more_sliced(replace(step.graph, ops=ops))), lambda _: 8)
+    assert {op.scratch >= size for op in graph.ops if op.loop} == {is_fixed}
+
+
 def test_a_tighter_budget_takes_more_slices_and_the_minimum_works(step):
     search, whole = search_for(step), Planner(step.graph).lowest_peak()
     minimum = search.smallest.planner.lowest_peak()

@@ -80,6 +80,8 @@ class Op:
     # What it does with memory.
     scratch: int = 0
     """Bytes held only while it runs."""
+    fixed_scratch: int = 0
+    """How many of them it would hold for a slice of any size."""
     reuses: tuple[int, ...] = ()
     """Inputs whose memory the largest output takes over, if nothing else needs it."""
 

@@ -168,9 +168,18 @@ class _Memory:
             self._hold(value, block)
         most = self.used + op.scratch
         if op.scratch:
-            pieces = round(op.scratch / op.loop.slice_bytes) if op.loop else 1
-            self._deallocate(self._allocate(op.scratch, max(1, pieces)))
+            for block in self._scratch_blocks(op):
+                self._deallocate(block)
         return most
+
+    def _scratch_blocks(self, op: Op) -> list[int]:
+        """Allocate an operation's scratch. A loop's is many slices, and one kernel's workspace."""
+        if op.loop is None:
+            return [self._allocate(op.scratch)]
+        workspace = min(op.scratch, max(each.fixed_scratch for each in op.loop.ops))
+        slices = op.scratch - workspace
+        pieces = max(1, round(slices / op.loop.slice_bytes))
+        return [self._allocate(slices, pieces), self._allocate(workspace)]
 
     def release(self, value: int) -> None:
         block = self.block.pop(value)

@@ -86,7 +86,7 @@ class PlannedFunction:
         with planning():
             trace = backend.steps.trace(self.fn, call, repeatable, self.options.xla)
         if call.has_data and not call.symbolic and cards.assumed() is None:
-            trace.learn_sizes(call.tensors)
+            trace.learn_sizes(call.tensors, self.options.split)
         return trace
 
     def decide(

@@ -222,7 +222,7 @@ class TapedCalls:
         return _TracedCall(form.trace, form.planner)
 
     def _trace_joint(self, fn: Traceable, call: Call) -> JointTrace:
-        return self._tapes.trace_joint(fn, call)
+        return self._tapes.trace_joint(fn, call, self._options.split)
 
     def _make_room(
         self, traced: _TracedCall, ledger: Ledger, inputs: dict[int, int], pending: _Pending | None

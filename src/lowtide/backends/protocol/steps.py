@@ -65,8 +65,11 @@ class Trace(Protocol):
         """List all the state that the step can change."""
         return []
 
-    def learn_sizes(self, tensors: Sequence[Tensor]) -> None:
-        """Replace guessed sizes in `graph` with those that `tensors` lead to. Changes no state."""
+    def learn_sizes(self, tensors: Sequence[Tensor], may_slice: bool) -> None:
+        """Replace guessed sizes in `graph` with those that `tensors` lead to. Changes no state.
+
+        With `may_slice`, what has to run for that may run in slices.
+        """
         return
 
     def savepoint(self, tensors: Sequence[Tensor]) -> Callable[[], bool]:

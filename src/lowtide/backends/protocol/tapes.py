@@ -149,8 +149,11 @@ class Tapes(Protocol):
     def watched(self, call: Call) -> tuple[bool, ...]:
         """Return for each of a call's tensors whether its gradient may be asked for."""
 
-    def trace_joint(self, fn: Traceable, call: Call) -> JointTrace:
-        """Trace a call together with its gradient. Any failure is raised as TraceError."""
+    def trace_joint(self, fn: Traceable, call: Call, may_slice: bool) -> JointTrace:
+        """Trace a call together with its gradient. Any failure is raised as TraceError.
+
+        `may_slice` is as for `Trace.learn_sizes`.
+        """
 
     def chain(self) -> Chain:
         """Return a new chain, for one call."""

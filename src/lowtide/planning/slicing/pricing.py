@@ -130,6 +130,12 @@ def _body(loop: SliceLoop, rates: Rates) -> Graph:
         given, made = ([among[value] for value in each] for each in (op.inputs, op.outputs))
         return seconds(op.kind, op.work, given, made, rates)
 
+    def scratch_of(op: Op) -> int:
+        """Most scratch is copies of operands, of which only the sliced ones shrink."""
+        operands = (*op.inputs, *op.outputs)
+        part, whole = (sum(among[v].size for v in operands) for among in (values, wholes))
+        return op.fixed_scratch + (op.scratch - op.fixed_scratch) * part // max(1, whole)
+
     def scaled(op: Op) -> Op:
         if not any(loop.pieces[value].factor for value in (*op.inputs, *op.outputs)):
             return replace(op, cost=time_of(op, values)) if op.source == MADE else op
@@ -144,7 +150,7 @@ def _body(loop: SliceLoop, rates: Rates) -> Graph:
             traffic=int(work.traffic * share),
             launches=work.launches + stretches,
         )
-        part = replace(op, work=work, scratch=int(op.scratch * share))
+        part = replace(op, work=work, scratch=scratch_of(op))
         correction = 1 if op.source == MADE else op.cost / time_of(op, wholes)
         return replace(part, cost=correction * time_of(part, values))
 

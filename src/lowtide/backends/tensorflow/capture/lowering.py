@@ -17,7 +17,7 @@ from lowtide.backends.tensorflow.graphdef.shape_inference import body_shapes
 from lowtide.backends.tensorflow.graphdef.shapes import RESOURCE, VARIANT, Dims, Spec
 from lowtide.backends.tensorflow.kernels import footprints, rates, table
 from lowtide.backends.tensorflow.kernels.axes import axes_of
-from lowtide.backends.tensorflow.kernels.gpu_scratch import Execution
+from lowtide.backends.tensorflow.kernels.gpu_scratch import Execution, Scratch
 from lowtide.graph import MADE, Graph, Op, Value, costs
 from lowtide.graph.costs import HOST_LINK, Rates
 from lowtide.graph.kinds import Kind
@@ -224,7 +224,7 @@ class _Builder:
         bases = self._bases(node, inputs, given, made, device)
         last = self.constants.get(inputs[-1]) if inputs else None
         if summary:
-            kernel, cost = footprints.Kernel("call", scratch=summary.scratch), summary.cost
+            kernel, cost = footprints.Kernel("call", scratch=Scratch(summary.scratch)), summary.cost
             sizes = [max(pair) for pair in zip(sizes, summary.sizes, strict=True)]
             bases = [None if p is None else inputs[p] for p in summary.forwarded]
         elif made and None not in bases:
@@ -276,7 +276,8 @@ class _Builder:
                 work=kernel.work,
                 axes=axes_of(node, given, made, last) if is_exact else None,
                 axis=_axis(last, made[0], is_exact) if kind == "concat" else 0,
-                scratch=0 if device else kernel.scratch,
+                scratch=0 if device else kernel.scratch.held,
+                fixed_scratch=0 if device else kernel.scratch.fixed,
                 reuses=tuple(inputs[position] for position in kernel.reuses),
                 effect=effect,
                 reads=reads,
@@ -352,8 +353,8 @@ class _Builder:
             device = Device(HOST_DEVICE, gpu=False, onednn=False)
             speed = rates.typical_rates(device)
         kernel = footprints.describe(node, given, made, last, device, self.context.execution)
-        if kernel.guess:
-            self.context.guesses.append(kernel.guess)
+        if kernel.scratch.guess:
+            self.context.guesses.append(kernel.scratch.guess)
         inputs, outputs = list(map(_value_of, given)), list(map(_value_of, made))
         return kernel, costs.seconds(kernel.kind, kernel.work, inputs, outputs, speed)
 

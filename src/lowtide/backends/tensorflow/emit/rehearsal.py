@@ -1,12 +1,15 @@
 """Learns the sizes that depend on the data, from a run of a step that changes nothing."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import tensorflow as tf
 
 from lowtide.backends.tensorflow import private
 from lowtide.backends.tensorflow.capture.lowering import Lowered, Seen
+from lowtide.backends.tensorflow.capture.prepare import Prepared
 from lowtide.backends.tensorflow.emit.emitter import Emitter
+from lowtide.backends.tensorflow.emit.slices import with_slices
 from lowtide.backends.tensorflow.graphdef import nodes
 from lowtide.backends.tensorflow.graphdef.effects import changes_nothing
 from lowtide.backends.tensorflow.graphdef.functions import Assembler
@@ -14,6 +17,8 @@ from lowtide.backends.tensorflow.graphdef.nodes import Library
 from lowtide.graph.dependencies import depth_first
 from lowtide.planning.planner import Planner
 from lowtide.planning.schedule import runs
+from lowtide.planning.slicing.pricing import Sliceable
+from lowtide.planning.slicing.search import SliceSearch
 
 _INT64 = tf.int64.as_datatype_enum
 
@@ -21,16 +26,19 @@ _INT64 = tf.int64.as_datatype_enum
 _WELL_ESTIMATED = ("BroadcastGradientArgs", "Unique", "UnsortedSegmentSum")
 
 
-def rehearse(lowered: Lowered, library: Library, inputs: Sequence[tf.Tensor]) -> Seen | None:
+def rehearse(prepared: Prepared, inputs: Sequence[tf.Tensor], may_slice: bool) -> Seen | None:
     """Return the shapes and loop bounds that `inputs` lead to, where the graph has only estimates.
 
     Nothing is known yet about what fits, so the run follows the smallest plan. It leaves out each
     operation that would change state, and all that needs its results or further arguments.
     """
-    graph, assembler = lowered.graph, Assembler(library)
+    lowered, library = prepared.parts[0], prepared.library
     has_loose_sizes = _has_loose_sizes(lowered)
     if not (has_loose_sizes or lowered.counts):
         return None
+    if may_slice:
+        lowered = _sliced_if_smaller(prepared)
+    graph, assembler = lowered.graph, Assembler(library)
     reached = _harmless(lowered, library, missing=lowered.arguments[len(inputs) :])
     wanted = (reached & lowered.inexact).difference(graph.inputs) if has_loose_sizes else set()
     counts = {key: value for key, value in lowered.counts.items() if value in reached}
@@ -60,6 +68,14 @@ def rehearse(lowered: Lowered, library: Library, inputs: Sequence[tf.Tensor]) ->
         return None
     shapes = {port: tuple(shape.tolist()) for port, shape in zip(ports, found, strict=False)}
     return Seen(shapes, dict(zip(counts, found[len(ports) :], strict=True)))
+
+
+def _sliced_if_smaller(prepared: Prepared) -> Lowered:
+    whole = prepared.parts[0]
+    build = partial(with_slices, whole, library=prepared.library, xla=False)
+    search = SliceSearch(Sliceable(whole.graph, prepared.rates), build, Planner(whole.graph))
+    form = search.better(limit=None)
+    return form.trace if form else whole
 
 
 def _has_loose_sizes(lowered: Lowered) -> bool:

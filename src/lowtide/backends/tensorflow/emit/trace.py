@@ -65,11 +65,10 @@ class Trace(protocol.Trace):
     def graph(self) -> Graph:
         return self._prepared.parts[0].graph
 
-    def learn_sizes(self, tensors: Sequence[tf.Tensor]) -> None:
+    def learn_sizes(self, tensors: Sequence[tf.Tensor], may_slice: bool) -> None:
         if self.xla or self._replicas:  # XLA pads sizes to a bound
             return
-        prepared = self._prepared
-        if seen := rehearse(prepared.parts[0], prepared.library, _inputs(self.concrete, tensors)):
+        if seen := rehearse(self._prepared, _inputs(self.concrete, tensors), may_slice):
             self._prepared = prepare(self.concrete, self.concrete.inputs, self._traced, seen=seen)
 
     def savepoint(self, tensors: Sequence[tf.Tensor]) -> Callable[[], bool]:

@@ -31,11 +31,9 @@ _PACKED_BYTES = 2**20
 class Kernel:
     kind: Kind
     work: Work = Work()  # noqa: RUF009 (it is immutable)
-    scratch: int = 0
+    scratch: Scratch = Scratch()  # noqa: RUF009 (it is immutable)
     reuses: tuple[int, ...] = ()
     """Positions of the inputs that it can overwrite."""
-    guess: str = ""
-    """Names the memory that is only an estimate, if there is any."""
 
 
 def shared_inputs(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> list[int] | None:
@@ -101,7 +99,7 @@ def describe(
         traffic=2 * scratch.copied,
     )
     reuses = _overwritten(op, inputs, outputs)
-    return Kernel("product" if flops else kind, work, scratch.held, reuses, scratch.guess)
+    return Kernel("product" if flops else kind, work, scratch, reuses)
 
 
 def _overwritten(op: str, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> tuple[int, ...]:
@@ -175,7 +173,7 @@ def _recurrence(node: Node, inputs: Sequence[Spec]) -> Kernel:
         traffic=found.traffic,
         launches=found.launches,
     )
-    return Kernel("product", work, found.workspace, guess=recurrent.GUESS)
+    return Kernel("product", work, Scratch(found.workspace, guess=recurrent.GUESS))
 
 
 def _convolution(
@@ -200,7 +198,7 @@ def _convolution(
         if not _is_onednn(dtype_name(output.dtype), device):
             return flops, _copies(both)
     if "Backprop" not in op or _is_onednn(dtype_name(output.dtype), device):
-        return flops, _copies(weights.size)
+        return flops, Scratch(weights.size, copied=weights.size, fixed=weights.size)
     # Eigen unfolds the windows of as many images as fill its working set.
     count = max(1, result.shape[0])
     unfolded = result.elements // count // max(1, weights.shape[-1]) * window
@@ -211,7 +209,8 @@ def _convolution(
     # It allocates for that many even if the batch has fewer, but only a pool charges for pages that
     # are never touched. Without one, the blocks that Eigen packs for its product count too.
     held = unfolded * shard if device.pooled else used + min(used, _PACKED_BYTES)
-    return flops, Scratch(held=held, copied=used)
+    # A slice of the batch still fills the working set, unless the whole batch does not.
+    return flops, Scratch(held, copied=used, fixed=held if device.pooled or count > shard else 0)
 
 
 def _einsum(equation: str, inputs: Sequence[Spec], output: Spec) -> tuple[int, int]:

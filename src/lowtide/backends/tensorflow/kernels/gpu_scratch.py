@@ -40,6 +40,8 @@ class Scratch:
     """How many of them it spends time on copying."""
     guess: str = ""
     """Names the part that is only an estimate, if there is one."""
+    fixed: int = 0
+    """How many of the held bytes do not shrink with the batch."""
 
 
 def convolution(
@@ -69,8 +71,8 @@ def convolution(
             copied += transposed
     limit = _workspace_limit()
     if limit is None:
-        return Scratch(held + estimate, copied, _UNBOUNDED)
-    return Scratch(held + limit, copied)
+        return Scratch(held + estimate, copied, _UNBOUNDED, fixed=weights.size)
+    return Scratch(held + limit, copied, fixed=weights.size + limit)
 
 
 def other(

@@ -45,7 +45,7 @@ class _Joint:
 
 
 class JointTrace:
-    def __init__(self, fn: Traceable, call: Call) -> None:
+    def __init__(self, fn: Traceable, call: Call, may_slice: bool) -> None:
         if call.symbolic and private.is_compiling():
             raise TraceError("inside another function's jit_compile, XLA would undo the plan.")
         self._boxed = not call.symbolic
@@ -85,7 +85,7 @@ class JointTrace:
         self._concrete, self.unpack = made.concrete, made.unpack
         self._differentiable, self._feeders = made.differentiable, made.feeders
         self._results, self._gradients = self._concrete.structured_outputs
-        prepared = self._prepare(made.cotangents, call)
+        prepared = self._prepare(made.cotangents, call, may_slice)
         self._unsplit, self._library, self._rates = (
             prepared.parts[0],
             prepared.library,
@@ -117,14 +117,14 @@ class JointTrace:
         roots = {self.graph.root[value] for value in self._split.kept}.difference(self.graph.inputs)
         self.kept_bytes = sum(self.graph.footprint[root] for root in roots)
 
-    def _prepare(self, cotangents: list[tf.Tensor], call: Call) -> Prepared:
+    def _prepare(self, cotangents: list[tf.Tensor], call: Call, may_slice: bool) -> Prepared:
         """Lower the joint graph, with the sizes that depend on the data as `call` has them."""
         inputs, traced = [*self._concrete.inputs, *cotangents], _with_free_results(self._concrete)
         prepared = prepare(self._concrete, inputs, traced)
         if call.symbolic or not call.has_data:
             return prepared
         given = self.arguments(call.tensors)
-        if not (seen := rehearse(prepared.parts[0], prepared.library, given)):
+        if not (seen := rehearse(prepared, given, may_slice)):
             return prepared
         # Only the forward half tells the cotangents' shapes, which the backward half needs.
         prepared = prepare(self._concrete, inputs, traced, seen=seen)
@@ -136,7 +136,7 @@ class JointTrace:
             tf.zeros(shape, cotangent.dtype)
             for shape, cotangent in zip(shapes, cotangents, strict=True)
         ]
-        seen = rehearse(lowered, prepared.library, given) or seen
+        seen = rehearse(prepared, given, may_slice) or seen
         named = {
             (cotangent.op.name, 0): shape
             for cotangent, shape in zip(cotangents, shapes, strict=True)

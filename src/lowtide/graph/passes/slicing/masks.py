@@ -30,7 +30,7 @@ def masks_in(graph: Graph, least: float) -> Iterator[Mask]:
     keyed: dict[int, bool] = {}
     for op in graph.ops:
         large = [value for value in op.inputs if math.prod(graph.values[value].shape) >= least]
-        if op.kind == "random" and op.outputs:
+        if (op.kind == "random" or op.work.draws) and op.outputs:
             keyed[op.outputs[0]] = op.axes is not None and not op.effect
         elif op.axes and not (op.heavy or op.backward) and large and set(large) <= keyed.keys():
             made = op.outputs[0]
