@@ -36,24 +36,29 @@ def test_plan_agrees_with_explain_on_a_real_batch(library, command):
 
 
 def test_plan_allocates_no_batch_and_its_largest_batches_are_right(command, tmp_path):
-    model, rows, page = compiled(keras, depth=8), 2**20, tmp_path / "plan.html"
-    command("plan", model, "--batch-size", rows, "--budget=1GB", "--quick")  # measures the rates
+    model, rows, page = compiled(keras, depth=8), 2**22, tmp_path / "plan.html"
+    options = "--budget=4GB", "--no-split", "--json"
     with lowtide.measure() as measured:
-        status, out, _ = command(
-            "plan", model, "--batch-size", rows, "--budget=1GB", "--json", "--html", page
-        )
+        status, out, _ = command("plan", model, "--batch-size", rows, *options, "--html", page)
     report = json.loads(out)
     assert status == 0
-    assert report["plain_peak"] > 1e9 >= report["peak"]
+    assert report["plain_peak"] > 4e9 >= report["peak"]
     assert measured.added < report["breakdown"]["batch"] == 4 * rows * (FEATURES + 1)
     plain, planned, _ = report["largest_batch"].values()
     assert plain < rows < planned
     assert f"{planned:,}" in page.read_text()
     for size, figure in ((plain, "plain_peak"), (planned, "minimum")):
-        _, out, _ = command(
-            "plan", model, "--batch-size", size, "--budget=1GB", "--json", "--quick"
-        )
-        assert 0.9 * 1e9 < json.loads(out)[figure] <= 1.03 * 1e9
+        _, out, _ = command("plan", model, "--batch-size", size, *options, "--quick")
+        assert 0.9 * 4e9 < json.loads(out)[figure] <= 1.03 * 4e9
+
+
+@pytest.mark.slow
+def test_the_largest_batch_allows_for_slices(command):
+    model, options = compiled(keras, depth=8), ("--budget=250MB", "--json")
+    _, out, _ = command("plan", model, "--batch-size", 2**18, *options)
+    rows = json.loads(out)["largest_batch"]["planned"]
+    assert command("plan", model, "--batch-size", rows, *options, "--quick")[0] == 0
+    assert command("plan", model, "--batch-size", rows, *options, "--quick", "--no-split")[0] == 1
 
 
 def test_a_budget_that_is_too_small_fails_after_saying_what_fits(command):
