@@ -125,6 +125,17 @@ def test_a_checkpoint_slices_both_of_its_halves(capsys):
         fw.with_gradients(lowtide.checkpoint(closeness, "6MB", split=False))(x)
 
 
+@pytest.mark.slow
+def test_a_checkpoint_keeps_its_dropout_mask_in_bits(run_in_loops):
+    def block(x):
+        table = keras.ops.tanh(keras.ops.matmul(x, keras.ops.transpose(x)))
+        return keras.ops.mean(keras.random.dropout(table, 0.25, seed=1) * table, axis=1)
+
+    x = fw.constant(POINTS)
+    assert_same(fw.with_gradients(lowtide.checkpoint(block, "6MB"))(x), fw.with_gradients(block)(x))
+    assert "unpack" in run_in_loops
+
+
 @pytest.mark.rotates
 def test_a_refusal_allows_for_slices_and_names_them_if_they_are_off():
     step, x = fw.with_gradients(closeness, transform=lambda step: step), fw.constant(POINTS)

@@ -1,5 +1,6 @@
 """Compiles runs of equations with XLA, and reads what they allocate."""
 
+import copy
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -49,6 +50,12 @@ class Compiler:
         self._avals = avals
         self._compiled: dict[Hashable, Executable] = {}
         self._reports: dict[Hashable, Compilation | None] = {}
+
+    def for_types(self, avals: Sequence[Any]) -> "Compiler":
+        """Return a compiler for values of these types, which shares this one's programs."""
+        other = copy.copy(self)
+        other._avals = avals
+        return other
 
     def compile(
         self,

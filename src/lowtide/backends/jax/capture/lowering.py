@@ -29,9 +29,18 @@ _TRANSFORMATION = re.compile(r"\w+\(|\)")
 def rewritten(flat: Flat, compiler: Compiler) -> Graph:
     """Return the graph to plan. `flat` gains the types of the values that passes have made."""
     graph = simplify(lower(flat, compiler))
-    made = graph.values[len(flat.avals) :]
-    flat.avals.extend(jax.core.ShapedArray(value.shape, jnp.dtype(value.dtype)) for value in made)
+    flat.avals[:] = with_types(flat, graph).avals
     return graph
+
+
+def with_types(flat: Flat, graph: Graph) -> Flat:
+    """Return a copy of `flat` with the types of the values that passes have added to `graph`.
+
+    Each sliced form of a step needs its own, since the forms number their new values alike.
+    """
+    made = graph.values[len(flat.avals) :]
+    avals = (jax.core.ShapedArray(value.shape, jnp.dtype(value.dtype)) for value in made)
+    return replace(flat, avals=[*flat.avals, *avals])
 
 
 def lower(flat: Flat, compiler: Compiler) -> Graph:

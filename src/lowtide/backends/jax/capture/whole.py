@@ -1,5 +1,6 @@
 """A traced call, and programs that compute all of it at once."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +9,11 @@ import jax
 
 from lowtide.backends.jax import devices
 from lowtide.backends.jax.capture.compiler import Compiler, Executable
+from lowtide.backends.jax.capture.lowering import with_types
 from lowtide.backends.jax.jaxpr import shard_maps
 from lowtide.backends.jax.jaxpr.equations import Equation, Flat, is_in_host_memory
 from lowtide.backends.protocol import Program
+from lowtide.graph import Graph
 from lowtide.graph.compilation import Compilation
 
 
@@ -30,6 +33,13 @@ class Whole:
                 compiler.shardings.setdefault(new, compiler.shardings[old])
         places = {value: place for place, value in enumerate(flat.arguments)}
         self._donated = [places[value] for value in self.successors]
+
+    def for_graph(self, graph: Graph) -> "Whole":
+        """Return this call for a graph of it that has further values."""
+        other = copy.copy(self)
+        other.flat = with_types(self.flat, graph)
+        other.compiler = self.compiler.for_types(other.flat.avals)
+        return other
 
     def compile(self, equations: Sequence[Equation]) -> Executable:
         return self.compiler.compile(equations, self.inputs, self.flat.results, self._donated)

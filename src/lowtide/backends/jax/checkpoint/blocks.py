@@ -9,8 +9,9 @@ import jax
 
 from lowtide.backends.jax import devices, private
 from lowtide.backends.jax.capture.compiler import Compiler
-from lowtide.backends.jax.capture.lowering import equation_for, rewritten
+from lowtide.backends.jax.capture.lowering import equation_for, rewritten, with_types
 from lowtide.backends.jax.checkpoint import gates
+from lowtide.backends.jax.jaxpr.equations import Flat
 from lowtide.backends.jax.jaxpr.gradients import (
     Backward,
     Differentiated,
@@ -114,6 +115,7 @@ class _JointPlan:
         self._both, self._swap = both, swap
         self._compiler = Compiler(both.flat.avals, devices.current())
         self._parking: dict[int, Parker] = {}
+        self._flats: dict[Segmenter, Flat] = {}
 
     def plan(self, planning: Planning) -> None:
         rates, cotangents = self._compiler.rates, [*self._both.cotangents.values()]
@@ -122,7 +124,7 @@ class _JointPlan:
         whole.refine(None, 0)
         step = Sliceable(graph, rates, partial(fused, bandwidth=rates.bandwidth), cotangents)
         segmenter = planning.form(whole, step, partial(self._segmenter, plain=whole.graph))
-        self._graph = segmenter.unfused
+        self._graph, self._flat = segmenter.unfused, self._flats[segmenter]
         segmenter.refine(None, 0)
         while segmenter.refine(*(chosen := planning.plan(segmenter.graph))):
             pass
@@ -135,14 +137,18 @@ class _JointPlan:
 
     def _segmenter(self, joint: Graph, plain: Graph | None) -> Segmenter:
         """Partition a joint graph. `plain` is the block without a budget, if that differs."""
-        both, compiler = self._both, self._compiler
+        both = self._both
         graph = split(joint, both.results, [*both.cotangents.values()], lambda _: False).graph
+        flat = with_types(both.flat, joint)
+        compiler = self._compiler.for_types(flat.avals)
 
         def allocated(segment: Segment) -> int:
-            equations = self._equations(graph, segment)
+            equations = _equations(segment, graph, flat)
             return compiler.compile(equations, segment.inputs, segment.outputs).allocated
 
-        return Segmenter(graph, compiler.rates, allocated, partial(replace, original=plain))
+        segmenter = Segmenter(graph, compiler.rates, allocated, partial(replace, original=plain))
+        self._flats[segmenter] = flat
+        return segmenter
 
     def forward(self, arguments: list[Any]) -> tuple[list[Any], Any]:
         both, away = self._both, dict[int, Any]()
@@ -207,11 +213,12 @@ class _JointPlan:
 
     def _run(self, segment: Segment, live: Collection[int], *operands: Any) -> list[Any]:
         values = dict(zip(segment.inputs, operands, strict=True))
-        self._both.evaluate(self._equations(self._graph, segment), values, live)
+        self._both.evaluate(_equations(segment, self._graph, self._flat), values, live)
         return [values[value] for value in segment.outputs]
 
-    def _equations(self, graph: Graph, segment: Segment) -> list[Any]:
-        return [equation_for(graph.ops[m], self._both.flat) for m in segment.members]
+
+def _equations(segment: Segment, graph: Graph, flat: Flat) -> list[Any]:
+    return [equation_for(graph.ops[member], flat) for member in segment.members]
 
 
 def _through_host(

@@ -75,7 +75,7 @@ class Trace(protocol.Trace):
         return Sliceable(self._unfused, self._compiler.rates, self._fused)
 
     def sliced(self, graph: Graph) -> "Trace":
-        return type(self)(self._step, self._plain, graph)
+        return type(self)(self._step.for_graph(graph), self._plain, graph)
 
     def _fused(self, graph: Graph) -> Graph:
         return fused(graph, self._compiler.rates.bandwidth)
