@@ -28,7 +28,7 @@ _CLEARLY_QUICKER = 0.97
 
 
 @contextmanager
-def _uncollected() -> Iterator[None]:
+def uncollected() -> Iterator[None]:
     """Pause the garbage collector. The search makes millions of tuples and no cycles."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -71,7 +71,7 @@ class Planner:
         return Planner(graph, self.recompute, self.link, self._swap_all)
 
     @cached_property
-    @_uncollected()
+    @uncollected()
     def plain_peak(self) -> int:
         """The likely peak when the framework chooses the order."""
         simulation = simulate_plain(self.graph.plain)
@@ -83,7 +83,7 @@ class Planner:
         plan = self.within(sys.maxsize)
         return plan.peak if plan else self.plain_peak
 
-    @_uncollected()
+    @uncollected()
     def within(self, budget: int, progress: Progress | None = None) -> Plan | None:
         """Return the quickest plan found that fits. Those that do not swap always take part."""
         plan = self._own_within(budget, progress)
@@ -125,7 +125,7 @@ class Planner:
             return plan
         return replace(plan, simulation=simulate(self.graph, plan.schedule, self.link))
 
-    @_uncollected()
+    @uncollected()
     def smallest(self, progress: Progress | None = None) -> Plan:
         """Return the plan with the lowest peak."""
         plans = [self._without_swaps.smallest(progress)] if self._without_swaps else []
@@ -137,7 +137,7 @@ class Planner:
         peers = [peer.smallest(progress) for peer in self._peers]
         return _joined(self._on_the_real_link(plan), peers)
 
-    @_uncollected()
+    @uncollected()
     def lowest_peak(self) -> int:
         """Return the peak of the smallest plan, without the search for a quicker one."""
         ladders = [self._without_swaps, *self._with_swaps[:1]]

@@ -16,7 +16,7 @@ from lowtide.graph import Graph
 from lowtide.graph.passes.slicing import SMALLEST_BYTES, ever_more_sliced
 from lowtide.graph.passes.slicing.masks import BITS, masks_in
 from lowtide.planning.ladder import Plan
-from lowtide.planning.planner import Planner
+from lowtide.planning.planner import Planner, uncollected
 from lowtide.planning.slicing.pricing import Pricer, Sliceable
 
 CLEARLY_LESS = 0.95
@@ -120,6 +120,7 @@ class SliceSearch(Generic[T]):
         return smallest if added <= CLEARLY_LESS * (whole.lowest_peak() - resident) else None
 
     @cached_property
+    @uncollected()
     def smallest(self) -> Form[T] | None:
         """The form with the lowest peak. None if nothing can be sliced."""
         # Its prices are its own, so that the minimum does not depend on what was tried before.
@@ -139,6 +140,7 @@ class SliceSearch(Generic[T]):
         self._measure(form.trace)
         return pricer.learn(form.planner.graph, form.trace.graph)
 
+    @uncollected()
     def _quickest(self, pricer: Pricer, limit: int, cost: float) -> Form[T] | None:
         """Return the quickest form that fits, if it takes clearly less time than `cost`.
 
@@ -158,21 +160,25 @@ class SliceSearch(Generic[T]):
     ) -> Form[T] | None:
         best, plain = None, self._planner.graph.plain.cost
         while cost > _WORTH_TRYING * plain and (level := next(levels, None)):
-            if found := self._at_level(pricer, level, limit, CLEARLY_LESS * cost):
+            most = best.room if best else limit
+            if found := self._at_level(pricer, level, limit, CLEARLY_LESS * cost, most):
                 best, cost = found.form, found.plan.simulation.cost
             elif best:
                 break
         return best
 
-    def _at_level(self, pricer: Pricer, level: Graph, limit: int, cost: float) -> _Found[T] | None:
+    def _at_level(
+        self, pricer: Pricer, level: Graph, limit: int, cost: float, most_room: int
+    ) -> _Found[T] | None:
         """Return the quickest form that takes less than `cost`, with the fewest slices on a tie.
 
-        From a middling room, it goes down while that fits or helps, and otherwise up.
+        From a middling room, it goes down while that fits or helps, and otherwise up. A room that
+        was too large for the level before is left out, since each takes a search.
         """
         spare, best, tried = limit - level.resident, None, set()
         for shares in _SMALLER_ROOMS, _LARGER_ROOMS:
-            for share in shares:
-                form = self._form(pricer, level, int(spare * share))
+            for room in (room for share in shares if (room := int(spare * share)) <= most_room):
+                form = self._form(pricer, level, room)
                 planner = form.planner
                 counts = tuple(op.loop.count for op in planner.graph.ops if op.loop)
                 if counts in tried:

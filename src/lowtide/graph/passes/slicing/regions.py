@@ -8,6 +8,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from lowtide.graph.axes import Factor
@@ -80,6 +81,7 @@ class _Grower:
         self.regions: list[Region] = []
         self.owned: set[int] = set()
         self._copies: Counter[int] = Counter()
+        self._run = cache(self._run_of)
 
     def start_at(self, seed: int) -> None:
         """Grow a region along each axis of the seed's large tensor, and keep the best."""
@@ -221,7 +223,7 @@ class _Grower:
         )
         return Run(index, tuple(inputs), (part,))
 
-    def _run(self, index: int, sliced: Sliced) -> Run:
+    def _run_of(self, index: int, sliced: Sliced) -> Run:
         op = self._graph.ops[index]
         inputs, outputs = map(Part, op.inputs, sliced.inputs), map(Part, op.outputs, sliced.outputs)
         return Run(index, tuple(inputs), tuple(outputs))

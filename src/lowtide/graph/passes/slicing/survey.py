@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
@@ -44,6 +44,7 @@ class Survey:
         reach = reach_of(graph.ops, dict(enumerate(cotangents)))
         self.phase = [reach.get(op.outputs[0], 0) if op.outputs else 0 for op in graph.ops]
         """For each operation, a bit for every cotangent that it depends on."""
+        self.through = cache(self._through)  # regions along different axes often meet
 
     @cached_property
     def users(self) -> list[list[int]]:
@@ -155,7 +156,7 @@ class Survey:
                 )
         return joined
 
-    def through(self, index: int, place: int, factor: Factor) -> Sliced | None:
+    def _through(self, index: int, place: int, factor: Factor) -> Sliced | None:
         """Follow a factor through an operation, or return None if that needs the axis whole.
 
         `place` counts the inputs and then the outputs.
