@@ -32,10 +32,10 @@ def train(case, prepare=unwrapped, wrap=unwrapped):
 @pytest.mark.parametrize(
     "case", [case for case in CASES if case.name not in INAPPLICABLE], ids=lambda case: case.name
 )
-@pytest.mark.parametrize("form", ["segments", "one_program"])
-@pytest.mark.sample(every=7)
+@pytest.mark.parametrize("form", ["segments", "one_program", "forced_slices"])
+@pytest.mark.sample(every=10)
 def test_known_fault(case, form, capsys, request):
-    if form == "one_program":
+    if form != "segments":
         request.getfixturevalue(form)
     expected = train(case)
     swaps = case.name == "block_in_while_loop"  # XLA's own fusion leaves nothing to recompute
@@ -45,5 +45,5 @@ def test_known_fault(case, form, capsys, request):
         assert status_lines(capsys)
     else:
         assert_recomputed(capsys)
-    if framework.has("blocks") and form == "segments":  # tapes have a file of their own
+    if framework.has("blocks") and form != "one_program":  # tapes have a file of their own
         assert_same(train(case, wrap=lowtide.checkpoint), expected, case.tolerance)

@@ -133,10 +133,10 @@ def status_lines(capsys):
 
 
 def assert_recomputed(capsys):
-    """The step that ran had a plan, and only recomputation gives a plan extra time."""
+    """The step that ran had a plan that does more than choose an order."""
     lines = status_lines(capsys)
     assert lines, "the plain step ran"
-    assert int(re.search(r"(\d+)% more time", lines[0])[1]) > 0, lines
+    assert re.search(r"slicing tensors|[1-9]\d*% more time", lines[0]), lines
 
 
 def line_of(function, text):
