@@ -117,6 +117,41 @@ def test_a_function_keeps_a_budget_below_one_of_its_tensors(capsys):
     assert added_by(lambda: planned(x)).added <= budget
 
 
+def shifted_loss(table):
+    labels = np.arange(2 * (LENGTH - 1)).reshape(2, -1) % LENGTH
+    return keras.losses.sparse_categorical_crossentropy(labels, table[:, :-1], from_logits=True)
+
+
+def picked_loss(table):
+    labels = np.arange(2 * LENGTH, dtype="int32").reshape(2, -1, 1) % LENGTH
+    return keras.ops.take_along_axis(keras.ops.log_softmax(table), labels, -1)
+
+
+def without_diagonal(table):
+    return keras.ops.logsumexp(table - 1e9 * keras.ops.eye(LENGTH), -1)
+
+
+def gated(table):
+    return keras.ops.mean(keras.ops.silu(table) * keras.ops.tril(table), -1)
+
+
+def pointwise(table):
+    return keras.ops.sin(keras.ops.conv(keras.ops.tanh(table), numbers(1, LENGTH, 2) / LENGTH))
+
+
+@pytest.mark.sample(every=2)
+@pytest.mark.parametrize("reduce", [shifted_loss, picked_loss, without_diagonal, gated, pointwise])
+def test_slices_go_through_crops_picks_diagonals_and_pointwise_convolutions(reduce):
+    def block(x):
+        return reduce(keras.ops.einsum("bqd,bkd->bqk", x, keras.ops.cos(x)))
+
+    step = fw.with_gradients(block, transform=lambda step: step)
+    x = fw.constant(numbers(2, LENGTH, 4))
+    report = lowtide.explain(step, x, budget="min")
+    assert report.minimum - report.resident < 2 * LENGTH * LENGTH * 4
+    assert_same(lowtide.function(step, "min")(x), step(x), 1e-5)
+
+
 def test_a_checkpoint_slices_both_of_its_halves(capsys):
     x, planned = fw.constant(POINTS), lowtide.checkpoint(closeness, "6MB")
     assert_same(fw.with_gradients(planned)(x), fw.with_gradients(closeness)(x))

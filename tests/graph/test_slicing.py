@@ -78,6 +78,19 @@ def test_a_loss_and_its_gradient_share_one_loop_across_reshapes():
     assert sum(each.heavy for each in op.loop.ops) == 2
 
 
+def test_a_loop_goes_on_through_a_crop_and_the_pad_that_undoes_it():
+    p = Program()
+    hidden = p.input(600, 4)
+    weights = p.each(np.exp, p.bordered(p.einsum("mk,kn->mn", hidden, p.input(4, 256)), 0, 0, -1))
+    totals = p.reduce("sum", weights, 1)
+    shares = p.bordered(p.each(np.divide, weights, totals), 0, 0, 1)
+    step = p.step(totals, p.einsum("mk,mn->kn", hidden, shares))
+    (graph,) = ever_more_sliced(step.graph)
+    (op,) = loops_in(graph)
+    assert (op.loop.length, largest_made(graph)) == (600, 4 * 256 * 8)
+    assert_same_results(p, Pricer(step).counted(graph, lambda _: 7))
+
+
 @pytest.mark.parametrize("recompute", [False, "cheap"])
 def test_what_may_not_be_recomputed_is_not_made_again_in_a_later_loop(recompute):
     program = Program()

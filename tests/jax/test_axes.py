@@ -172,6 +172,10 @@ def _product_cases():
     grouped = convolution(feature_group_count=3)
     case(f"{name} grouped", grouped, [image, (2, 2, 1, 6)], "b___,____->b___")
     case(f"{name} by the kernel", *pulled_back(dilated, image, kernel), "b__i,b__o->__io")
+    pointwise = convolution(padding="VALID", window_strides=(2, 1))
+    case(f"{name} pointwise", pointwise, [image, (1, 1, 3, 5)], "b_wi,__io->b_wo")
+    gradient = pulled_back(pointwise, image, (1, 1, 3, 5))
+    case(f"{name} pointwise by the kernel", *gradient, "b_wi,b_wo->__io")
     case(f"{name} by the groups", convolution(batch_group_count=2), [image, (2, 2, 3, 4)], None)
 
 
@@ -214,6 +218,10 @@ def _arrangement_cases():
     shifted = partial(lax.pad, padding_config=((0, 0, 0), (1, -1, 0), (0, 0, 1)))
     case("pad", shifted, [(6, 4, 3), ()], "a__,->a__")
     case("slice", lambda x: lax.slice(x, (0, 1, 0), (6, 4, 5), (1, 1, 2)), [(6, 4, 5)], "a__->a__")
+    thin = partial(lax.pad, padding_config=((0, 0, 0), (1, 1, 0)))
+    case("pad thin", thin, [(3, 17), ()], "a_,->a_ 1 1")
+    case("pad thin literal", lambda x: thin(x, 7.0), [(3, 17)], "a_->a_ 1 1")
+    case("slice thin", lambda x: lax.slice(x, (2, 0), (18, 3)), [(18, 3)], "_b->_b -2 0")
     case("slice unit", lambda x: lax.slice(x, (0, 0, 1), (1, 5, 3)), [(1, 5, 3)], "ab_->ab_")
 
     def taken(x, start):  # the start is clamped along the axes that are taken in full
@@ -234,6 +242,15 @@ def _arrangement_cases():
         given = integers((6, 3, 5), -2, 9), (6, 4, 5)
         case(f"gather along {mode}", along, given, "a_c,abc_->abc")
         case(f"scatter-add along {mode}", *pulled_back(along, *given), "a_c,a_c_,a_c->a_c")
+
+    for mode in ("clip", "fill", "promise_in_bounds"):
+
+        def picked(rows, columns, x, mode=mode):
+            return x.at[rows, columns].get(mode=mode)
+
+        given = integers((3, 9), -9, 9), integers((3, 9), -2, 11), (6, 8)
+        case(f"gather of points {mode}", picked, given, "ab,cd_->cd")
+        case(f"scatter-add of points {mode}", *pulled_back(picked, *given), "ab,___,__->ab")
 
     def added(x, indices, rows):
         return x.at[indices].add(rows)

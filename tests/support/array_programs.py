@@ -11,6 +11,7 @@ from lowtide.runtime.slices import run_in_slices
 
 _REDUCE = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min}
 _COMBINE = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
+_PADDING = 3
 _NEUTRAL = {"sum": 0, "mean": 0, "max": -np.inf, "min": np.inf}
 
 
@@ -94,6 +95,26 @@ class Program:
         labels = axes.along((len(self.shape(x)),), (axis,))
         return self.op("cumsum", "opaque", labels, lambda _, x: x.cumsum(axis), [x])
 
+    def bordered(self, x, axis, before, after):
+        """Pad an axis with threes, or crop it where the numbers are negative."""
+        shape = self.shape(x)
+        wider = [
+            (max(before, 0), max(after, 0)) if a == axis else (0, 0) for a in range(len(shape))
+        ]
+
+        def kernel(_, x):
+            x = np.pad(x, wider, constant_values=_PADDING)
+            return x.take(range(max(-before, 0), x.shape[axis] + min(after, 0)), axis)
+
+        border = axes.Border(0, axis, before, after)
+        labels = axes.along((len(shape),), (axis,))._replace(border=border)
+        return self.op("border", "opaque", labels, kernel, [x])
+
+    def triangle(self, x):
+        (letters,) = axes.filled(len(self.shape(x))).outputs
+        labels = axes.Axes((letters,), (letters,), by_position=letters[-2:])
+        return self.op("triangle", "opaque", labels, lambda _, x: np.tril(x), [x])
+
     def ones(self, *shape):
         labels = axes.filled(len(shape))
         return self.op("ones", "view", labels, lambda shape: np.ones(shape, self._dtype), [], shape)
@@ -137,6 +158,15 @@ class Program:
         positions = np.arange(before * length * after).reshape(before, length, after)
         return _noise(positions[:, start : start + rows]).reshape(shape)
 
+    def run_at(self, op, inputs, shape, span):
+        places = list(np.indices(shape))
+        places[span.factor.axis] = span.positions(places[span.factor.axis])
+        return np.where(places[-1] <= places[-2], inputs[0], 0)
+
+    def pad(self, op, inputs, span):
+        rows = np.indices(inputs[0].shape)[span.factor.axis]
+        return np.where(span.is_own(rows), inputs[0], _PADDING)
+
     def pack(self, mask):
         return np.packbits(mask, axis=-1)
 
@@ -150,6 +180,9 @@ class Program:
 
     def take(self, array, axis, start, rows):
         return array.take(range(start, start + rows), axis)
+
+    def take_nearest(self, array, axis, start, rows):
+        return array.take(range(start, start + rows), axis, mode="clip")
 
     def put(self, array, axis, start, piece):
         np.moveaxis(array, axis, 0)[start : start + piece.shape[axis]] = np.moveaxis(piece, axis, 0)
@@ -224,8 +257,22 @@ def random_step(seed):
         elif kind == 10:
             pool = rng.choice([small, small, large])
             pool.append(p.unknown(any_of(pool), effect=rng.random() < 0.5))
+        elif kind == 11:
+            large.append(p.triangle(x))
+        elif kind in (12, 13):
+            shift(x, axis)
+
+    def shift(x, axis):
+        """Crop a row, work on the rest, and pad it again at either end. Or do the reverse."""
+        sign, ends = rng.choice([-1, -1, 1]), [(0, 1), (1, 0)]
+        x = p.bordered(x, axis, *(sign * rows for rows in rng.choice(ends)))
+        other = p.bordered(any_of(large), axis, *(sign * rows for rows in rng.choice(ends)))
+        x = p.each(np.subtract, x, rng.choice([other, p.mask(*p.shape(x)), p.input(*p.shape(x))]))
+        x = rng.choice([lambda x: p.each(np.sin, x), p.triangle])(x)
+        results.append(p.reduce(rng.choice(list(_REDUCE)), x, rng.randrange(3)))
+        large.append(p.bordered(x, axis, *(-sign * rows for rows in rng.choice(ends))))
 
     for _ in range(rng.randint(3, 25)):
-        add(rng.randrange(11), any_of(large), rng.randrange(3))
+        add(rng.randrange(14), any_of(large), rng.randrange(3))
     results += [p.reduce("sum", large[-1], rng.randrange(3)), small[-1], any_of(small + large)]
     return p, p.step(*dict.fromkeys(results), cotangents=[cotangent][: seed % 2])

@@ -44,11 +44,16 @@ def with_nans(shape):
 
 
 def assert_labelled(op, expected):
-    """The inputs with no letter, which only configure the operation, may be left out at the end."""
+    """The inputs with no letter, which only configure the operation, may be left out at the end.
+
+    A border is written after the axes, as the rows that are added before and after: "a_->a_ 0 -1".
+    """
     if expected is None:
         assert op.axes is None
         return
     assert op.axes is not None
+    expected, *border = expected.split()
+    assert tuple(map(int, border)) == (op.axes.border or ())[2:]
     listed = expected.partition("->")[0].count(",") + (not expected.startswith("->"))
     assert set("".join(op.axes.inputs[listed:])) <= {WHOLE}
     found = op.axes._replace(inputs=op.axes.inputs[:listed])
@@ -59,7 +64,8 @@ def loops_around(graph, index):
     """Return loops that could each replace an operation.
 
     Each letter is cut into uneven slices, and as a factor of its axis into single rows. A reshape
-    is also cut along every factor of every axis that passes through it.
+    is also cut along every factor of every axis that passes through it, and a pad or a crop along
+    the axis of its border.
     """
     op, survey = graph.ops[index], Survey(graph, 1)
     survey.sliceable[index] = True
@@ -84,6 +90,12 @@ def loops_around(graph, index):
             rows = uneven if turn % 2 == 0 and uneven < length else 1
             if sliced := survey.through(index, place, factor):
                 loops.setdefault((sliced, rows), loop_around(graph, op, sliced, length, rows))
+    if border := op.axes.border:
+        sizes = [shapes[place][border.axis] for place in (border.place, len(op.inputs))]
+        place = border.place if sizes[0] > sizes[1] else len(op.inputs)
+        for margins, rows in (((0, 0), 4), ((2, 1), 1)):
+            sliced = survey.through(index, place, Factor(border.axis, margins=margins))
+            loops[sliced, rows] = loop_around(graph, op, sliced, max(sizes) + sum(margins), rows)
     return list(loops.values())
 
 

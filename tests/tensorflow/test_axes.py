@@ -116,6 +116,8 @@ def _elementwise_cases():
         case(op, node(op), [small], "a->a", xla=False)
     case("CheckNumerics", node("CheckNumerics", message=""), [small], "a->a")
     case("CheckNumericsV2", node("CheckNumericsV2", message=""), [small], "a->a", xla=False)
+    for op in ("_MklFusedMish", "_MklSwish"):
+        case(op, internal(op), [small], "a->a", xla=False)
     composition = internal("_UnaryOpsComposition", op_names=[b"Tanh", b"Relu"])
     case("_UnaryOpsComposition", composition, [small], "a->a", xla=False)
     case("SelectV2", tf.where, [flags((5, 1), 0.5), (6,), ()], "a_,b,->ab")
@@ -160,6 +162,7 @@ def _reduction_cases():
     case("SoftmaxCrossEntropyWithLogits one label", entropy, [(6, 5), (1, 5)], "a_,__->a,a_")
     sparse = "SparseSoftmaxCrossEntropyWithLogits"
     case(sparse, node(sparse), [(6, 5), integers((6,))], "a_,a->a,a_")
+    case("InTopKV2", node("InTopKV2", 2), [(6, 5), integers((6,))], "a_,a->a")
     case("TopKV2", node("TopKV2", 2), [(3, 6, 5)], "ab_->ab_,ab_")
     for op in ("Cumprod", "Cumsum"):
         case(op, node(op, -2, reverse=True, exclusive=True), [(3, 4, 5)], "a_c->a_c")
@@ -214,7 +217,6 @@ def _arrangement_cases():
     case("Unpack inner", partial(tf.unstack, axis=-2), [(6, 2, 5)], "a_b->ab,ab")
     case("ReverseV2", node("ReverseV2", (-1, 0)), [(3, 6, 5)], "_b_->_b_")
     case("Roll", node("Roll", 2, -1), [(6, 5)], "a_->a_")
-    case("MatrixBandPart", node("MatrixBandPart", -1, 0), [(5, 3, 3)], "a__->a__")
     paddings = (0, 0), (1, 2), (0, 0)
     case("Pad", node("Pad", paddings), [(3, 4, 6)], "a_c->a_c")
     case("PadV2", node("PadV2", paddings, 7.0), [(3, 4, 6)], "a_c->a_c")
@@ -240,26 +242,60 @@ def _arrangement_cases():
     case("GatherV2 constant", node("GatherV2", (4, 0, 2, 2, 1), 0), [(5, 3)], "_b,a->ab")
 
 
+def _position_cases():
+    for lower, upper in ((-1, 0), (0, -1), (1, 2)):
+        band = node("MatrixBandPart", lower, upper)
+        case(f"MatrixBandPart {lower} {upper}", band, [(3, 6, 8)], "abc->abc")
+    case("MatrixBandPart bool", node("MatrixBandPart", -1, 0), [flags((5, 6), 0.8)], "ab->ab")
+    case("MatrixDiagV3", partial(tf.linalg.diag, padding_value=7.0), [(3, 6)], "ab->abc")
+    case("MatrixDiagV3 upper", partial(tf.linalg.diag, k=1), [(3, 6)], None)
+    case("MatrixDiagPartV3", tf.linalg.diag_part, [(3, 6, 6)], "abc->ab")
+    case("MatrixDiagPartV3 wide", tf.linalg.diag_part, [(5, 6)], None)
+    points = integers((3, 9, 2), 0, 6)
+    case("GatherNd", tf.gather_nd, [with_nans((6, 8)), points], "ab->__")
+    case("GatherNd of rows", tf.gather_nd, [(6, 8, 2), points], None)
+    case("ScatterNd", node("ScatterNd", (6, 8)), [points, (3, 9)], "->ab")
+    case("ScatterNd of rows", node("ScatterNd", (6, 8, 2)), [points, (3, 9, 2)], None)
+    sums = node("UnsortedSegmentSum", 12)
+    case("UnsortedSegmentSum", sums, [(3, 9), integers((3, 9), -2, 12)], "->a")
+    case("UnsortedSegmentSum of rows", sums, [(9, 2), integers((9,))], None)
+    case("Pad thin", node("Pad", ((0, 0), (1, 1))), [(3, 17)], "a_->a_ 1 1")
+    case("Slice thin", node("Slice", (2, 0), (-1, -1)), [(18, 3)], "_b->_b -2 0")
+
+
 STRIDED = {
-    "bounds": (np.s_[0:5, 1:, -6:99], "a_c->a_c"),
+    "bounds": (np.s_[0:5, 1:, -9:99], "a_c->a_c"),
     "steps": (np.s_[:, ::2], "a_c->a_c"),
     "reversed": (np.s_[::-1, :, ::-1], "_b_->_b_"),
     "dropped": (np.s_[:, -1], "a_c->ac"),
     "new axes": (np.s_[None, :, None, 1:3], "a_c->_a__c"),
     "ellipsis": (np.s_[..., None, :-1], "ab_->ab__"),
+    "all but the last": (np.s_[..., :-1], "ab_->ab_ 0 -1"),
+    "all but the first": (np.s_[:, :, -8:], "ab_->ab_ -1 0"),
     "empty ellipsis": (np.s_[2, ..., :, ::-1], "_b_->b_"),
 }
-for _name, (_index, _expected) in STRIDED.items():
-    case(f"StridedSlice {_name}", lambda x, index=_index: x[index], [(5, 5, 6)], _expected)
+
+
+def _strided_cases(variant, where, expected, shape=(5, 5, 9)):
+    def gradient(x, cotangent):
+        return tf.gradients(x[where], x, cotangent)
+
+    case(f"StridedSlice {variant}", lambda x: x[where], [shape], expected)
+    labels, *border = expected.split()
+    whole, part = labels.split("->")
+    undone = " ".join([f"_,_,_,_,{part}->{whole}", *(str(-int(rows)) for rows in border)])
+    case(f"StridedSliceGrad {variant}", gradient, [shape, np.zeros(shape)[where].shape], undone)
+
+
+for _variant, _facts in STRIDED.items():
+    _strided_cases(_variant, *_facts)
 
 
 def _image_cases():
-    def batched(rank, *places):
-        return ",".join("b".ljust(rank, "_") if p == "b" else "_" * p for p in places)
-
-    def convolution(names, variant, image, kernel, result, xla=None, **attributes):
+    def convolution(names, variant, image, kernel, result, xla=None, letters="b", **attributes):
         forward, by_input, by_filter = names
-        rank, batch = len(image), batched(len(image), "b")
+        rank = len(image)
+        batch, whole = letters.ljust(rank, "_"), "_" * rank
         attributes = {"strides": [1] * rank, "padding": "SAME", **attributes}
 
         def input_gradient(w, g):
@@ -270,13 +306,8 @@ def _image_cases():
 
         for op, fn, shapes, expected in (
             (forward, node(forward, **attributes), [image, kernel], f"{batch}->{batch}"),
-            (by_input, input_gradient, [kernel, result], f"{batched(rank, 1, rank, 'b')}->{batch}"),
-            (
-                by_filter,
-                filter_gradient,
-                [image, result],
-                f"{batched(rank, 'b', 1, 'b')}->{'_' * rank}",
-            ),
+            (by_input, input_gradient, [kernel, result], f"_,{whole},{batch}->{batch}"),
+            (by_filter, filter_gradient, [image, result], f"{batch},_,{batch}->{whole}"),
         ):
             case(f"{op} {variant}", fn, shapes, expected, xla)
 
@@ -286,6 +317,9 @@ def _image_cases():
     convolution(flat, "dilated", image, kernel, (6, 4, 4, 4), True, dilations=[1, 2, 2, 1])
     convolution(flat, "grouped", image, (3, 3, 1, 4), (6, 4, 4, 4), True)
     convolution(flat, "NCHW", (5, 2, 4, 4), kernel, (5, 4, 4, 4), True, data_format="NCHW")
+    convolution(flat, "pointwise", (2, 5, 6, 2), (1, 1, 2, 4), (2, 5, 6, 4), letters="bhw")
+    first = {"data_format": "NCHW", "strides": [1, 1, 2, 1], "letters": "b__w"}
+    convolution(flat, "pointwise NCHW", (2, 2, 4, 6), (1, 1, 2, 4), (2, 4, 2, 6), True, **first)
     explicit = {"padding": "EXPLICIT", "explicit_paddings": [0, 0, 1, 0, 2, 1, 0, 0]}
     convolution(flat, "padded", (5, 4, 4, 2), kernel, (5, 3, 5, 4), **explicit)
     depthwise = [f"DepthwiseConv2dNative{end}" for end in ("", "BackpropInput", "BackpropFilter")]
@@ -305,7 +339,7 @@ def _image_cases():
         given, made, batch = (
             (6, *[4] * (rank - 2), 2),
             (6, *[2] * (rank - 2), 2),
-            batched(rank, "b"),
+            "b".ljust(rank, "_"),
         )
         for op in (f"AvgPool{suffix}", f"MaxPool{suffix}"):
             case(op, pool(op), [given], f"{batch}->{batch}")
@@ -365,6 +399,7 @@ _elementwise_cases()
 _reduction_cases()
 _product_cases()
 _arrangement_cases()
+_position_cases()
 _image_cases()
 _draw_cases()
 
@@ -411,7 +446,7 @@ def assert_slices_agree(lowered, index, arrays, xla):
 def test_every_entry_has_a_case():
     entries = {op for op in (*table._KINDS, *axes._RULES) if axes.has_entry(op)}
     tested = {name.split()[0] for name, (_, _, expected) in CASES.items() if expected}
-    assert entries == tested | {"StridedSliceGrad"}  # it has a test of its own
+    assert entries == tested
 
 
 def test_each_case_has_its_axes_whether_or_not_default_attributes_are_written():
@@ -440,29 +475,6 @@ def test_slices_along_each_labelled_axis_give_the_whole_result(name, xla):
     arrays = list(map(tf.constant, arrays_for(arguments)))
     lowered = lowered_as_traced(fn, arrays, defaults=False)
     assert_slices_agree(lowered, index_of(lowered, name.split()[0]), arrays, xla)
-
-
-@pytest.mark.sample(every=7)
-@pytest.mark.parametrize("xla", [False, True])
-@pytest.mark.parametrize("name", STRIDED)
-def test_the_gradient_of_a_strided_slice_has_the_axes_of_the_slice(name, xla):
-    where, expected = STRIDED[name]
-
-    def gradient(x, cotangent):
-        return tf.gradients(x[where], x, cotangent)
-
-    arrays = [tf.zeros((5, 5, 6)), tf.constant(numbers((5, 5, 6))[where])]
-    lowered = lowered_as_traced(gradient, arrays)
-    graph, index = lowered.graph, index_of(lowered, "StridedSliceGrad")
-    op = graph.ops[index]
-    given, made = (tuple(graph.values[v].shape for v in vs) for vs in (op.inputs, op.outputs))
-    known = [lowered.constants.get(value) for value in op.inputs]
-    facts = axes.Facts(lowered.node(op), given, made, tf.float32, known.__getitem__)
-    op = replace(op, axes=axes.labels(facts))
-    whole, part = expected.split("->")
-    assert_labelled(op, f"_,_,_,_,{part}->{whole}")
-    graph = replace(graph, ops=(*graph.ops[:index], op))
-    assert_slices_agree(replace(lowered, graph=graph), index, arrays, xla)
 
 
 def test_a_setting_that_is_a_reshaped_constant_keeps_its_new_shape():

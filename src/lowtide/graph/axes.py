@@ -24,7 +24,21 @@ Shape = tuple[int, ...]
 Combine = Literal["sum", "mean", "max", "min"]
 
 _LETTERS = string.ascii_letters
+_THIN = 8  # a border is at most this fraction of its axis, since a loop works on it in vain
 _cached = lru_cache(maxsize=4096)
+
+
+class Border(NamedTuple):
+    """Says that an output is an input with rows added at the ends of one axis, and nothing else.
+
+    Negative numbers are rows that are cropped, as by `logits[:, :-1]`.
+    """
+
+    place: int
+    """Of the input."""
+    axis: int
+    before: int
+    after: int
 
 
 class Axes(NamedTuple):
@@ -33,6 +47,10 @@ class Axes(NamedTuple):
     combine: Combine = "sum"
     regroups: bool = False
     """Whether the output is the first input in another shape. A `Factor` then passes through."""
+    by_position: str = ""
+    """The letters along which it has to be told where a slice lies, as a triangular mask has."""
+    border: Border | None = None
+    """Its axis has no letter. A `Factor` passes through, with other margins."""
 
     def __str__(self) -> str:
         return f"{','.join(self.inputs)}->{','.join(self.outputs)}"
@@ -40,6 +58,21 @@ class Axes(NamedTuple):
     def with_settings(self, shapes: Iterable[Shape]) -> "Axes":
         """Add inputs that configure the operation, such as a list of axes."""
         return self._replace(inputs=(*self.inputs, *(WHOLE * len(shape) for shape in shapes)))
+
+    def with_border(self, place: int, given: Shape, made: Shape, before: Sequence[int]) -> "Axes":
+        """Note the border of a pad or a crop, if it has a thin one along a single axis.
+
+        `before` has the rows that are added at the start of each axis.
+        """
+        sizes = zip(given, made, before, strict=True)
+        borders = [
+            Border(place, a, first, new - old - first) for a, (old, new, first) in enumerate(sizes)
+        ]
+        match [each for each in borders if each.before or each.after]:
+            case [(_, axis, first, last) as border] if first * last >= 0:
+                if abs(first + last) * _THIN <= max(given[axis], made[axis]):
+                    return self._replace(border=border)
+        return self
 
 
 class Factor(NamedTuple):
@@ -52,6 +85,13 @@ class Factor(NamedTuple):
     axis: int
     outer: int = 1
     inner: int = 1
+    margins: tuple[int, int] = (0, 0)
+    """How many of the loop's first and last rows this tensor lacks, having been cropped. Its slices
+    hold other numbers in their place, which never reach a result."""
+
+    def own_rows(self, length: int) -> int:
+        """Return how many of a loop's rows the tensor has."""
+        return length - sum(self.margins)
 
     def resized(self, shape: Shape, rows: int) -> Shape:
         """Return the shape of a slice of that many rows."""
@@ -75,7 +115,7 @@ class Factor(NamedTuple):
             outer, left = divmod(before, math.prod(other[:axis]))
             inner, right = divmod(after, math.prod(other[axis + 1 :]))
             if not (left or right):
-                return Factor(axis, outer, inner)
+                return Factor(axis, outer, inner, self.margins)
         return None
 
 

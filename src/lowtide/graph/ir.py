@@ -125,6 +125,11 @@ class Piece(NamedTuple):
     def shape(self, rows: int) -> tuple[int, ...]:
         return self.factor.resized(self.whole.shape, rows) if self.factor else self.whole.shape
 
+    def size(self, rows: int, length: int) -> int:
+        """Return the bytes that it takes in a loop over `length` rows."""
+        size = self.whole.size
+        return size * rows // self.factor.own_rows(length) if self.factor else size
+
 
 @dataclass(frozen=True)
 class SliceLoop:
@@ -152,7 +157,7 @@ class SliceLoop:
     @property
     def slice_bytes(self) -> int:
         """The size of the largest slice."""
-        return max(1, self.largest.whole.size * self.rows // self.length)
+        return max(1, self.largest.size(self.rows, self.length))
 
     @cached_property
     def largest(self) -> Piece:

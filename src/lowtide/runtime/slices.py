@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from lowtide.graph import MADE, Op, Piece, SliceLoop
-from lowtide.graph.axes import Combine, Shape
+from lowtide.graph.axes import Combine, Factor, Shape
 from lowtide.planning.slicing.pricing import is_narrow
 
 Array = Any
@@ -26,6 +26,36 @@ class Window(NamedTuple):
     rows: int
 
 
+class Span(NamedTuple):
+    """Where a slice lies along its axis, for an operation that goes by position."""
+
+    factor: Factor
+    length: int
+    start: Array
+    rows: int
+
+    def positions(self, places: Array) -> Array:
+        """Turn places along the slice's axis into positions along the whole one."""
+        inner = self.factor.inner
+        lines, within = places // (self.rows * inner), places % (self.rows * inner)
+        return (lines * self.length + self.start) * inner + within
+
+    def places(self, positions: Array) -> tuple[Array, Array]:
+        """Undo `positions`, and say for each whether it lies in this slice.
+
+        A position out of range lies in one slice, and its place there is out of range too.
+        """
+        inner = self.factor.inner
+        lines = positions // (self.length * inner)
+        within = positions % (self.length * inner) - self.start * inner
+        return lines * (self.rows * inner) + within, (within >= 0) & (within < self.rows * inner)
+
+    def is_own(self, rows: Array) -> Array:
+        """Say for each of these rows of the slice whether it lies outside the margins."""
+        before, after = self.factor.margins
+        return (self.start + rows >= before) & (self.start + rows < self.length - after)
+
+
 class Kit(Protocol):
     """What a backend provides. Every call traces operations."""
 
@@ -34,6 +64,12 @@ class Kit(Protocol):
 
     def draw(self, op: Op, inputs: Sequence[Array], shape: Shape, window: Window) -> Array:
         """Return the numbers that a traced draw has in a window, in this shape."""
+
+    def run_at(self, op: Op, inputs: Sequence[Array], shape: Shape, span: Span) -> Array:
+        """Run a traced operation on a slice along one of its axes that go by position."""
+
+    def pad(self, op: Op, inputs: Sequence[Array], span: Span) -> Array:
+        """Return the slice that a traced pad is given, with its padding in the margins."""
 
     def pack(self, mask: Array) -> Array:
         """Return bytes that hold eight elements of the last axis each, in any order."""
@@ -48,6 +84,9 @@ class Kit(Protocol):
     def cast(self, array: Array, dtype: str) -> Array: ...
 
     def take(self, array: Array, axis: int, start: Array, rows: int) -> Array: ...
+
+    def take_nearest(self, array: Array, axis: int, start: Array, rows: int) -> Array:
+        """Take rows, with the first or the last one in place of any that lie beyond the ends."""
 
     def put(self, array: Array, axis: int, start: Array, piece: Array) -> Array:
         """Return `array` with `piece` written into it, in place if nothing else needs it."""
@@ -98,9 +137,7 @@ def _run(
     if op.source == MADE and op.kind == "view":
         return [kit.broadcast(inputs[0], shape)]
     if op.source == MADE and op.kind == "slice":
-        assert made.factor is not None
-        apart, axis = made.factor.apart(made.whole.shape, loop.length)
-        return [kit.reshape(kit.take(kit.reshape(inputs[0], apart), axis, start, rows), shape)]
+        return [kit.reshape(_taken(inputs[0], made, loop.length, start, rows, kit), shape)]
     if op.kind == "pack":
         return [kit.pack(inputs[0])]
     if op.kind == "unpack":
@@ -108,7 +145,27 @@ def _run(
     if op.kind == "random" and made.factor:
         before, after = made.factor.around(made.whole.shape)
         return [kit.draw(op, inputs, shape, Window(before, loop.length, after, start, rows))]
+    factors = [loop.pieces[value].factor for value in (*op.inputs, *op.outputs)]
+    if op.axes is None or not any(factors):
+        return kit.run(op, inputs, shape)
+    labels, border = (*op.axes.inputs, *op.axes.outputs), op.axes.border
+    factor, letters = next((f, each) for f, each in zip(factors, labels, strict=True) if f)
+    span = Span(factor, loop.length, start, rows)
+    if border and factor.axis == border.axis:
+        is_crop = border.before + border.after < 0
+        return [inputs[border.place] if is_crop else kit.pad(op, inputs, span)]
+    if letters[factor.axis] in op.axes.by_position:
+        return [kit.run_at(op, inputs, shape, span)]
     return kit.run(op, inputs, shape)
+
+
+def _taken(array: Array, piece: Piece, length: int, start: Array, rows: int, kit: Kit) -> Array:
+    factor = piece.factor
+    assert factor is not None
+    apart, axis = factor.apart(piece.whole.shape, factor.own_rows(length))
+    if any(factor.margins):
+        return kit.take_nearest(kit.reshape(array, apart), axis, start - factor.margins[0], rows)
+    return kit.take(kit.reshape(array, apart), axis, start, rows)
 
 
 class _Result:
@@ -136,4 +193,7 @@ class _Result:
         return kit.combine(total, part, self._combine)
 
     def finish(self, total: Array, kit: Kit) -> Array:
+        if (factor := self._factor) and any(factor.margins):
+            _, axis = factor.apart(self._whole.shape, self._length)
+            total = kit.take_nearest(total, axis, factor.margins[0], factor.own_rows(self._length))
         return kit.cast(kit.reshape(total, self._whole.shape), self._whole.dtype)

@@ -170,7 +170,8 @@ def _has_slices_of_rows(made: tf.Tensor, labels: Axes) -> bool:
         return bool(_row_axes(inputs[0])) and _rows(inputs[0]).regrouped(*shapes) == _rows(made)
     letter = labels.outputs[made.value_index][axis]
     given = zip(inputs, labels.inputs, strict=True)
-    return letter != WHOLE and all(own[a] == letter for t, own in given for a in _row_axes(t))
+    is_free = letter not in (WHOLE, *labels.by_position)
+    return is_free and all(own[a] == letter for t, own in given for a in _row_axes(t))
 
 
 def _rows(tensor: tf.Tensor) -> Factor:

@@ -97,9 +97,15 @@ class Pricer:
     def _estimate_of(self, loop: SliceLoop) -> Price:
         body = self._step.fused(_body(loop, self._step.rates))
         simulation = simulate(body, with_frees(body, frugal_order(body)))
-        sums = (loop.pieces[v].whole for v in loop.outputs if loop.pieces[v].factor is None)
-        wide = (math.prod(value.shape) * _SUM_BYTES for value in sums if is_narrow(value))
-        return Price(simulation.peak - body.resident + sum(wide), simulation.cost * loop.count)
+        buffers = sum(_buffer(loop.pieces[value], loop.length) for value in loop.outputs)
+        return Price(simulation.peak - body.resident + buffers, simulation.cost * loop.count)
+
+
+def _buffer(result: Piece, length: int) -> int:
+    """Return the bytes in which a result is collected, if that is not the result itself."""
+    if result.factor:
+        return result.size(length, length) if any(result.factor.margins) else 0
+    return math.prod(result.whole.shape) * _SUM_BYTES if is_narrow(result.whole) else 0
 
 
 def is_narrow(value: Value) -> bool:
@@ -121,7 +127,7 @@ def _body(loop: SliceLoop, rates: Rates) -> Graph:
     share = loop.rows / loop.length
 
     def sliced(piece: Piece) -> Value:
-        size = int(piece.whole.size * share) if piece.factor else piece.whole.size
+        size = piece.size(loop.rows, loop.length)
         return replace(piece.whole, size=size, shape=piece.shape(loop.rows))
 
     values, wholes = list(map(sliced, loop.pieces)), [piece.whole for piece in loop.pieces]

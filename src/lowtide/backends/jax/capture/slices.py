@@ -13,9 +13,10 @@ from lowtide.backends.jax.jaxpr.equations import Equation, Flat, evaluate, outli
 from lowtide.backends.jax.kernels.axes import resized
 from lowtide.graph import MADE, Op, SliceLoop
 from lowtide.graph.axes import Combine, Shape
-from lowtide.runtime.slices import Window, run_in_slices
+from lowtide.runtime.slices import Span, Window, run_in_slices
 
 _COMBINE = {"sum": jnp.add, "mean": jnp.add, "max": jnp.maximum, "min": jnp.minimum}
+_MODES = jax.lax.GatherScatterMode
 _WORD = 32
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
@@ -56,9 +57,12 @@ class _Kit:
         if op.source == MADE:
             is_joined = op.kind == "concat"
             return [jax.lax.concatenate(inputs, op.axis) if is_joined else jax.lax.add(*inputs)]
+        return self._with_params(op, inputs, resized(self._flat.equations[op.source].source, shape))
+
+    def _with_params(self, op: Op, inputs: Sequence[Any], params: dict[str, Any]) -> list[Any]:
         traced, numbers = self._flat.equations[op.source], iter(range(len(inputs)))
         operands = tuple(next(numbers) if isinstance(o, int) else o for o in traced.operands)
-        source = traced.source.replace(params=resized(traced.source, shape))
+        source = traced.source.replace(params=params)
         outputs = tuple(range(len(inputs), len(inputs) + len(op.outputs)))
         values = evaluate([Equation(source, operands, outputs, "")], dict(enumerate(inputs)))
         return [values[value] for value in outputs]
@@ -74,6 +78,36 @@ class _Kit:
         if dtype == np.uint64:
             return (first.astype(dtype) << _WORD | second.astype(dtype)).reshape(shape)
         return (first ^ second).astype(dtype).reshape(shape)
+
+    def run_at(self, op: Op, inputs: Sequence[Any], shape: Shape, span: Span) -> Any:
+        """Gather or scatter the elements that lie in this slice, and drop the others."""
+        source, (piece, indices, *updates) = self._flat.equations[op.source].source, inputs
+        numbers, mode, axis = (
+            source.params["dimension_numbers"],
+            source.params["mode"],
+            span.factor.axis,
+        )
+        indexed = numbers.scatter_dims_to_operand_dims if updates else numbers.start_index_map
+        column, size = indexed.index(axis), source.invars[0].aval.shape[axis]
+        # Where bounds are only promised, XLA clips a gather's indices and drops a scatter's.
+        clips = mode == _MODES.CLIP or (mode == _MODES.PROMISE_IN_BOUNDS and not updates)
+        positions = jnp.clip(indices[..., column], *((0, size - 1) if clips else (-1, size)))
+        places, is_inside = span._replace(start=span.start.astype(indices.dtype)).places(positions)
+        params = {**source.params, "indices_are_sorted": False, "unique_indices": False}
+        given = [piece, indices.at[..., column].set(places), *updates]
+        if updates:
+            is_inside = jnp.expand_dims(is_inside, numbers.update_window_dims)
+            given[2] = jnp.where(is_inside, updates[0], 0)
+            return self._with_params(op, given, params)[0]
+        (made,) = self._with_params(op, given, params)
+        return jnp.where(jnp.expand_dims(is_inside, numbers.offset_dims), made, 0)
+
+    def pad(self, op: Op, inputs: Sequence[Any], span: Span) -> Any:
+        piece, axis = inputs[0], span.factor.axis
+        literal = self._flat.equations[op.source].operands[1]
+        padding = inputs[1] if isinstance(literal, int) else literal.val
+        is_own = span.is_own(jax.lax.broadcasted_iota(np.int32, piece.shape, axis))
+        return jnp.where(is_own, piece, jnp.asarray(padding, piece.dtype))
 
     def pack(self, mask: Any) -> Any:
         return jnp.packbits(mask, axis=-1)
@@ -92,6 +126,10 @@ class _Kit:
 
     def take(self, array: Any, axis: int, start: Any, rows: int) -> Any:
         return jax.lax.dynamic_slice_in_dim(array, start, rows, axis, allow_negative_indices=False)
+
+    def take_nearest(self, array: Any, axis: int, start: Any, rows: int) -> Any:
+        indices = jnp.clip(start + jnp.arange(rows, dtype=np.int32), 0, array.shape[axis] - 1)
+        return jnp.take(array, indices, axis, mode="clip")
 
     def put(self, array: Any, axis: int, start: Any, piece: Any) -> Any:
         return jax.lax.dynamic_update_slice_in_dim(

@@ -114,12 +114,19 @@ def _along_named_axes(eqn: Any, given: tuple[Shape, ...], made: Shape) -> Axes:
 
 
 def _of_pad(eqn: Any, given: tuple[Shape, ...], made: Shape) -> Axes:
-    return _needing(eqn, _where(map(any, eqn.params["padding_config"])))
+    padding = eqn.params["padding_config"]
+    found = _needing(eqn, _where(map(any, padding)))
+    if any(between for _, _, between in padding):
+        return found
+    return found.with_border(0, given[0], made, [before for before, _, _ in padding])
 
 
 def _of_slice(eqn: Any, given: tuple[Shape, ...], made: Shape) -> Axes:
     """Label the axes that are taken in full. A dynamic start is clamped to 0 along those."""
-    return _needing(eqn, _where(old != new for old, new in zip(given[0], made, strict=True)))
+    found = _needing(eqn, _where(old != new for old, new in zip(given[0], made, strict=True)))
+    if eqn.primitive.name != "slice" or max(eqn.params["strides"] or (), default=1) > 1:
+        return found
+    return found.with_border(0, given[0], made, [-start for start in eqn.params["start_indices"]])
 
 
 def _of_update(eqn: Any, given: tuple[Shape, ...], made: Shape) -> Axes:
@@ -183,33 +190,62 @@ def _of_draw(eqn: Any, given: tuple[Shape, ...], made: Shape) -> Axes | None:
 
 
 def _of_convolution(eqn: Any, given: tuple[Shape, ...], made: Shape) -> Axes | None:
-    """Label the batch and the features. A kernel's gradient sums over the batch as its features."""
+    """Label the batch, the features, and the axes along which the kernel has one pixel or all.
+
+    A kernel's gradient sums over the batch as its features.
+    """
     if eqn.params["batch_group_count"] > 1:
         return None
     image, kernel, result = eqn.params["dimension_numbers"]
     letters = [(image[0], None, result[0])]
     if eqn.params["feature_group_count"] == 1:
         letters += [(image[1], kernel[1], None), (None, kernel[0], result[1])]
+    steps = (eqn.params[key] for key in ("window_strides", "lhs_dilation", "rhs_dilation"))
+    spatial = zip(image[2:], kernel[2:], result[2:], eqn.params["padding"], *steps, strict=True)
+    for of_image, of_kernel, of_result, padding, *sizes in spatial:
+        if any(padding) or max(sizes) > 1:
+            continue
+        if given[1][of_kernel] == 1:
+            letters.append((of_image, None, of_result))
+        elif given[1][of_kernel] == given[0][of_image]:
+            letters.append((of_image, of_kernel, None))
     return axes.shared(_ranks(given, made), letters)
 
 
 def _of_gather(eqn: Any, given: tuple[Shape, ...], made: Shape) -> Axes:
-    """Label the axes of the indices, some of which the operand shares."""
+    """Label the axes of the indices, some of which the operand shares, and the indexed ones."""
     numbers = eqn.params["dimension_numbers"]
     batching = dict(
         zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
     )
     places = [axis for axis in range(len(made)) if axis not in numbers.offset_dims]
     letters = [(batching.get(axis), axis, place) for axis, place in enumerate(places)]
-    return axes.shared(_ranks(given, made), letters)
+    sizes = eqn.params["slice_sizes"]
+    indexed = _of_single_elements(eqn, [a for a in numbers.start_index_map if sizes[a] == 1])
+    found = axes.shared(_ranks(given, made), [*letters, *((a, None, None) for a in indexed)])
+    return found._replace(by_position="".join(found.inputs[0][axis] for axis in indexed))
 
 
 def _of_scatter(eqn: Any, given: tuple[Shape, ...], made: Shape) -> Axes:
-    """Label the axes that the operand shares with the indices."""
+    """Label the axes that the operand shares with the indices, and the indexed ones."""
     numbers = eqn.params["dimension_numbers"]
     places = [axis for axis in range(len(given[2])) if axis not in numbers.update_window_dims]
     pairs = zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
-    return axes.shared(_ranks(given, made), [(own, axis, places[axis], own) for own, axis in pairs])
+    letters: list[tuple[int | None, ...]] = [(own, axis, places[axis], own) for own, axis in pairs]
+    named = [a for a in numbers.scatter_dims_to_operand_dims if a in numbers.inserted_window_dims]
+    indexed = _of_single_elements(eqn, named)
+    found = axes.shared(_ranks(given, made), [*letters, *((a, None, None, a) for a in indexed)])
+    return found._replace(by_position="".join(found.inputs[0][axis] for axis in indexed))
+
+
+def _of_single_elements(eqn: Any, indexed: list[int]) -> list[int]:
+    """Return the indexed axes of a gather or a scatter, if a slice can find its own elements.
+
+    Every slice goes through all indices, which would be too slow for whole rows of a table.
+    """
+    operand, indices = (atom.aval for atom in eqn.invars[:2])
+    is_plain = jnp.issubdtype(operand.dtype, jnp.floating) and indices.dtype in ("int32", "int64")
+    return indexed if is_plain and operand.ndim - 1 in indexed else []
 
 
 def _each(names: Iterable[str], rule: Rule) -> dict[str, Rule]:

@@ -222,7 +222,8 @@ class _Builder:
             spec.size + footprints.hidden_bytes(node, spec, self.context.device) for spec in made
         ]
         bases = self._bases(node, inputs, given, made, device)
-        last = self.constants.get(inputs[-1]) if inputs else None
+        constants = [self.constants.get(value) for value in inputs]
+        last = constants[-1] if inputs else None
         if summary:
             kernel, cost = footprints.Kernel("call", scratch=Scratch(summary.scratch)), summary.cost
             sizes = [max(pair) for pair in zip(sizes, summary.sizes, strict=True)]
@@ -274,7 +275,7 @@ class _Builder:
                 cost=cost,
                 kind=kind,
                 work=kernel.work,
-                axes=axes_of(node, given, made, last) if is_exact else None,
+                axes=axes_of(node, given, made, constants) if is_exact else None,
                 axis=_axis(last, made[0], is_exact) if kind == "concat" else 0,
                 scratch=0 if device else kernel.scratch.held,
                 fixed_scratch=0 if device else kernel.scratch.fixed,

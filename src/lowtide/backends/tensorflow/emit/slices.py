@@ -9,13 +9,14 @@ import tensorflow as tf
 
 from lowtide.backends.tensorflow import private
 from lowtide.backends.tensorflow.capture.lowering import Lowered
+from lowtide.backends.tensorflow.emit import positions
 from lowtide.backends.tensorflow.graphdef import nodes
 from lowtide.backends.tensorflow.graphdef.nodes import Node
 from lowtide.backends.tensorflow.kernels import axes
 from lowtide.graph import MADE, Graph, Op, SliceLoop
 from lowtide.graph.axes import Combine, Shape
 from lowtide.graph.passes.slicing.masks import BITS
-from lowtide.runtime.slices import Window, run_in_slices
+from lowtide.runtime.slices import Span, Window, run_in_slices
 
 _COMBINE = {"sum": tf.add, "mean": tf.add, "max": tf.maximum, "min": tf.minimum}
 _COMBINE_FLAGS = {"max": tf.logical_or, "min": tf.logical_and}
@@ -141,6 +142,15 @@ class _Kit:
         each = tf.TensorSpec([count], dtype)
         return self.reshape(tf.map_fn(stretch, (counters, firsts), fn_output_signature=each), shape)
 
+    def run_at(self, op: Op, inputs: Sequence[tf.Tensor], shape: Shape, span: Span) -> tf.Tensor:
+        made = self._next(positions.RULES[self._lowered.node(op).op], inputs, shape, span)
+        made.set_shape(shape)
+        return made
+
+    def pad(self, op: Op, inputs: Sequence[tf.Tensor], span: Span) -> tf.Tensor:
+        assert op.axes is not None and op.axes.border is not None
+        return self._next(positions.padded, inputs[op.axes.border.place], span)
+
     def pack(self, mask: tf.Tensor) -> tf.Tensor:
         """Read eight elements as one integer, which a product gathers in its highest byte."""
         flags = self.cast(mask, "uint8")
@@ -170,6 +180,10 @@ class _Kit:
         piece = self._next(tf.slice, array, start * _unit(axis, len(shape)), shape)
         piece.set_shape(shape)
         return piece
+
+    def take_nearest(self, array: tf.Tensor, axis: int, start: tf.Tensor, rows: int) -> tf.Tensor:
+        indices = tf.clip_by_value(start + tf.range(rows), 0, array.shape[axis] - 1)
+        return self._next(lambda: tf.gather(array, indices, axis=axis))
 
     def put(self, array: tf.Tensor, axis: int, start: tf.Tensor, piece: tf.Tensor) -> tf.Tensor:
         begin = start * _unit(axis, array.shape.rank)

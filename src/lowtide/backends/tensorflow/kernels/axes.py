@@ -32,7 +32,7 @@ _ALSO_ELEMENT_BY_ELEMENT = (
     *("Atan2", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "ClipByValue", "Complex", "ComplexAbs"),
     *("Conj", "Digamma", "Erfinv", "Imag", "Invert", "IsFinite", "IsInf", "IsNan", "LeftShift"),
     *("Lgamma", "OnesLike", "Real", "RightShift", "Rint", "SoftsignGrad", "Xdivy", "Xlog1py"),
-    *("Xlogy", "ZerosLike"),
+    *("Xlogy", "ZerosLike", "_MklFusedMish", "_MklSwish"),
 )
 _REDUCTIONS: dict[str, Combine | None] = {
     "All": "min",
@@ -43,7 +43,6 @@ _REDUCTIONS: dict[str, Combine | None] = {
     "Sum": "sum",
     **dict.fromkeys(("ArgMax", "ArgMin", "EuclideanNorm", "Prod")),
 }
-_ALONG_LAST_AXES = {"LogSoftmax": 1, "MatrixBandPart": 2, "Softmax": 1, "TopKV2": 1}
 # For each operation on images, the inputs that start with the batch.
 _BATCHED: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("AvgPool", "AvgPool3D", "LRN", "MaxPool", "MaxPool3D"), (0,)),
@@ -79,6 +78,10 @@ class Facts(NamedTuple):
         """Of its first input."""
         return len(self.given[0])
 
+    @property
+    def is_floating(self) -> bool:
+        return bool(tf.as_dtype(self.dtype).is_floating)
+
     def integer(self, attribute: str, default: int = 0) -> int:
         """Return an integer attribute, or `default` if the node leaves it out."""
         attributes = self.node.proto.attr
@@ -94,15 +97,17 @@ Rule = Callable[[Facts], Axes | None]
 """Labels the leading inputs, which hold data. Any others configure the operation."""
 
 
-def axes_of(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec], last: Any) -> Axes | None:
+def axes_of(
+    node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec], constants: Sequence[Any]
+) -> Axes | None:
     """Label a node's axes, or return None if it has to run whole.
 
-    `last` is the value of its last input, if that is a constant.
+    `constants` has the value of each input that is a constant, and None for the others.
     """
     given, made = (tuple(spec.shape for spec in specs) for specs in (inputs, outputs))
     if not (given and made) or max(map(len, (*given, *made))) > _MOST_AXES:
         return None
-    return labels(Facts(node, given, made, outputs[0].dtype, {len(given) - 1: last}.get))
+    return labels(Facts(node, given, made, outputs[0].dtype, constants.__getitem__))
 
 
 def labels(facts: Facts) -> Axes | None:
@@ -189,13 +194,45 @@ def _of_reduction(facts: Facts) -> Axes | None:
     named, combine = facts.named_axes(), _REDUCTIONS[facts.node.op]
     if named is None:
         return None
-    if combine == "mean" and not tf.as_dtype(facts.dtype).is_floating:
+    if combine == "mean" and not facts.is_floating:
         combine = None  # each slice's mean of integers would be rounded
     return axes.reduction(facts.rank, named, facts.node.flag("keep_dims"), combine)
 
 
-def _along_last_axes(facts: Facts) -> Axes:
-    return _keeping(facts, _in_place(range(facts.rank - _ALONG_LAST_AXES[facts.node.op])))
+def _along_last_axis(facts: Facts) -> Axes:
+    return _keeping(facts, _in_place(range(facts.rank - 1)))
+
+
+def _of_band(facts: Facts) -> Axes:
+    (letters,) = axes.filled(facts.rank).outputs
+    return Axes((letters,), (letters,), by_position=letters[-2:])
+
+
+def _of_diagonal(facts: Facts) -> Axes | None:
+    """Label the making of square matrices from their main diagonals, or the reverse."""
+    vector, matrix = sorted((facts.given[0], facts.made[0]), key=len)
+    if matrix != (*vector, *vector[-1:]) or np.ravel(facts.constant(1)).tolist() != [0]:
+        return None
+    (letters,) = axes.filled(len(matrix)).outputs
+    given, made = letters[: facts.rank], letters[: len(facts.made[0])]
+    return Axes((given,), (made,), by_position=letters[-2:]) if facts.is_floating else None
+
+
+def _of_picking(facts: Facts) -> Axes | None:
+    """Label a GatherNd of single elements. Each slice gives those that it has, and zeros."""
+    if facts.given[1][-1:] != (facts.rank,) or not facts.is_floating:
+        return None
+    (letters,) = axes.filled(facts.rank).outputs
+    return Axes((letters,), (WHOLE * len(facts.made[0]),), by_position=letters)
+
+
+def _of_scattering(facts: Facts) -> Axes | None:
+    """Label a sum of single elements into zeros, which is the gradient of picking them."""
+    (made,) = facts.made
+    depth = facts.given[0][-1] if facts.node.op == "ScatterNd" else 1
+    found = axes.filled(len(made))
+    is_known = depth == len(made) and facts.is_floating
+    return found._replace(by_position=found.outputs[0]) if is_known else None
 
 
 def _along_named_axes(facts: Facts) -> Axes | None:
@@ -309,6 +346,20 @@ def _of_cropping(facts: Facts) -> Axes:
     return _keeping(facts, _in_place(a for a, each in sizes if len(set(each)) == 1), (place,))
 
 
+def _of_pad(facts: Facts) -> Axes:
+    found, paddings = _of_cropping(facts), facts.constant(1)
+    if paddings is None:
+        return found
+    return found.with_border(0, facts.given[0], facts.made[0], np.ravel(paddings)[::2].tolist())
+
+
+def _of_slice(facts: Facts) -> Axes:
+    found, begin = _of_cropping(facts), facts.constant(1)
+    if begin is None:
+        return found
+    return found.with_border(0, facts.given[0], facts.made[0], (-np.ravel(begin)).tolist())
+
+
 def _of_uneven_split(facts: Facts) -> Axes | None:
     """Label a SplitV. With a single part its axis keeps its size, which it is told all the same."""
     if len(facts.made) > 1:
@@ -317,13 +368,35 @@ def _of_uneven_split(facts: Facts) -> Axes | None:
 
 
 def _of_strided_slice(facts: Facts) -> Axes | None:
-    pairs = _taken_as_they_are(facts, facts.given[0], facts.made[0])
-    return None if pairs is None else _keeping(facts, pairs)
+    whole, part = facts.given[0], facts.made[0]
+    if (pairs := _taken_as_they_are(facts, whole, part)) is None:
+        return None
+    found, skipped = _keeping(facts, pairs), _skipped(facts, whole)
+    return found.with_border(0, whole, part, [-rows for rows in skipped]) if skipped else found
 
 
 def _of_strided_slice_gradient(facts: Facts) -> Axes | None:
-    pairs = _taken_as_they_are(facts, facts.made[0], facts.given[4])
-    return None if pairs is None else _keeping(facts, [pair[::-1] for pair in pairs], (4,))
+    whole, part = facts.made[0], facts.given[4]
+    if (pairs := _taken_as_they_are(facts, whole, part)) is None:
+        return None
+    found, skipped = _keeping(facts, [pair[::-1] for pair in pairs], (4,)), _skipped(facts, whole)
+    return found.with_border(4, part, whole, skipped) if skipped else found
+
+
+def _skipped(facts: Facts, whole: Shape) -> list[int] | None:
+    """Return where a strided slice starts along each axis, if all that it does is to crop."""
+    begin, steps = facts.constant(1), np.ravel(facts.constant(3))
+    changes_rank = facts.integer("new_axis_mask") or facts.integer("shrink_axis_mask")
+    if begin is None or changes_rank or (steps != 1).any():
+        return None
+    starts: list[int] = []
+    for place, start in enumerate(np.ravel(begin).tolist()):
+        if facts.integer("ellipsis_mask") >> place & 1:
+            starts += [0] * (len(whole) - len(steps) + 1)
+        else:
+            starts.append(0 if facts.integer("begin_mask") >> place & 1 else start)
+    starts += [0] * (len(whole) - len(starts))
+    return [slice(start, None).indices(size)[0] for start, size in zip(starts, whole, strict=True)]
 
 
 def _taken_as_they_are(facts: Facts, whole: Shape, part: Shape) -> list[tuple[int, int]] | None:
@@ -362,12 +435,23 @@ def _of_images(facts: Facts) -> Axes | None:
     has_second_image = node.op == "_FusedConv2D" and any(len(s) > 1 for s in facts.given[2:])
     if max(window, default=1) > 1 or has_second_image:
         return None
-    return _keeping(facts, [(0, 0)], _BATCHED[node.op])
+    return _keeping(facts, _in_place([0, *_pointwise_axes(facts)]), _BATCHED[node.op])
 
 
 def _of_filter_gradient(facts: Facts) -> Axes:
-    """Label the batch, which is summed over."""
-    return axes.shared([*map(len, facts.given), len(facts.made[0])], [(0, None, 0, None)])
+    """Label the axes that the convolution has labels for. They are summed over."""
+    letters = [(axis, None, axis, None) for axis in (0, *_pointwise_axes(facts))]
+    return axes.shared([*map(len, facts.given), len(facts.made[0])], letters)
+
+
+def _pointwise_axes(facts: Facts) -> list[int]:
+    """Return the axes of a convolution's images along which it reads one pixel for each pixel."""
+    node = facts.node
+    if "Conv" not in node.op or any(node.integers("explicit_paddings")):
+        return []
+    kernel = facts.made[0] if node.op in _FILTER_GRADIENTS else facts.given[1]
+    first, strides = 2 if node.text("data_format").startswith("NC") else 1, node.integers("strides")
+    return [axis for axis, size in enumerate(kernel[:-2], first) if size == strides[axis] == 1]
 
 
 def _each(ops: Iterable[str], rule: Rule) -> dict[str, Rule]:
@@ -378,10 +462,12 @@ _RULES: dict[str, Rule] = {
     **_each((*SAME_SHAPE, *_ALSO_ELEMENT_BY_ELEMENT), _of_elementwise),
     **_each(RESHAPES, _of_reshape),
     **_each(_REDUCTIONS, _of_reduction),
-    **_each(_ALONG_LAST_AXES, _along_last_axes),
+    **_each(("LogSoftmax", "Softmax", "TopKV2"), _along_last_axis),
+    **_each(("MatrixDiagPartV3", "MatrixDiagV3"), _of_diagonal),
+    **_each(("ScatterNd", "UnsortedSegmentSum"), _of_scattering),
     **_each(("ConcatV2", "Cumprod", "Cumsum", "ReverseV2", "Roll"), _along_named_axes),
     **_each(("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "MatMul"), _of_product),
-    **_each(("MirrorPad", "Pad", "PadV2", "Slice", "Split"), _of_cropping),
+    **_each(("MirrorPad", "PadV2", "Split"), _of_cropping),
     # XLA pairs up normal numbers along an axis that depends on the shape, so they stay whole.
     "StatelessRandomUniformV2": _of_draw,
     **_each(_BATCHED, _of_images),
@@ -392,10 +478,15 @@ _RULES: dict[str, Rule] = {
     "BroadcastTo": _of_broadcast,
     "Einsum": _of_einsum,
     "Fill": _of_fill,
+    "GatherNd": _of_picking,
     "GatherV2": _of_gather,
+    "InTopKV2": lambda facts: Axes(("a_", "a"), ("a",)),
+    "MatrixBandPart": _of_band,
     "OneHot": _of_one_hot,
     "Pack": _of_pack,
+    "Pad": _of_pad,
     "Select": _of_select,
+    "Slice": _of_slice,
     "SoftmaxCrossEntropyWithLogits": _of_cross_entropy,
     "SparseSoftmaxCrossEntropyWithLogits": _of_sparse_cross_entropy,
     "SplitV": _of_uneven_split,

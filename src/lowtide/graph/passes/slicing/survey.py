@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 
-from lowtide.graph.axes import WHOLE, Factor
+from lowtide.graph.axes import WHOLE, Border, Factor
 from lowtide.graph.cotangents import reach_of
 from lowtide.graph.dependencies import predecessors
 from lowtide.graph.ir import Graph, Op
@@ -107,6 +107,8 @@ class Survey:
         for index, op in enumerate(graph.ops):
             if op.heavy or op.kind == "pack" or not self.sliceable[index]:
                 continue
+            if self.touches_large[index] and not self.large[op.outputs[0]]:
+                continue  # it reduces a large tensor, which is a region's own work
             given = frozenset[int]().union(*(sources[value] for value in op.inputs))
             held = sum(graph.values[value].size for value in given)
             for value in op.outputs:
@@ -123,7 +125,7 @@ class Survey:
             if not self.sliceable[index] or op.kind == "random" or len(op.outputs) > 1:
                 continue
             assert op.axes is not None
-            varying = {WHOLE}.union(
+            varying = {WHOLE, *op.axes.by_position}.union(
                 letter
                 for value, letters in zip(op.inputs, op.axes.inputs, strict=True)
                 for axis, letter in enumerate(letters)
@@ -139,6 +141,19 @@ class Survey:
             for outer, inner in sorted({(1, 1), *self._joined[size]}):
                 if size > outer * inner:
                     yield Factor(axis, outer, inner), size // (outer * inner)
+            for margins in sorted(self._margins[size]):
+                yield Factor(axis, margins=margins), size + sum(margins)
+
+    @cached_property
+    def _margins(self) -> dict[int, set[tuple[int, int]]]:
+        """By the size of an axis, the rows that are cropped from it or padded to it somewhere."""
+        margins = defaultdict[int, set[tuple[int, int]]](set)
+        for op, is_large in zip(self.graph.ops, self.touches_large, strict=True):
+            if is_large and op.axes and (border := op.axes.border):
+                ends = op.inputs[border.place], op.outputs[0]
+                shorter = min(self.graph.values[value].shape[border.axis] for value in ends)
+                margins[shorter].add((abs(border.before), abs(border.after)))
+        return margins
 
     @cached_property
     def _joined(self) -> dict[int, set[tuple[int, int]]]:
@@ -167,6 +182,9 @@ class Survey:
         assert op.axes is not None
         labels, count = (*op.axes.inputs, *op.axes.outputs), len(op.inputs)
         factors: list[Factor | None] = [None] * len(labels)
+        border = op.axes.border
+        if border and place in (border.place, count) and factor.axis == border.axis:
+            return self._across(op, border, factor, is_output=place == count)
         if op.axes.regroups and place in (0, count):
             shapes = [self.graph.values[value].shape for value in (*op.inputs, *op.outputs)]
             other = count - place
@@ -177,8 +195,25 @@ class Survey:
             letter = labels[place][factor.axis]
             if letter == WHOLE:
                 return None
+            is_mapped = all(letter in each for each in op.axes.outputs)
+            is_placed = op.kind == "random" or letter in op.axes.by_position
+            if any(factor.margins) and (is_placed or not is_mapped):
+                return None
             factors = [
                 factor._replace(axis=each.index(letter)) if letter in each else None
                 for each in labels
             ]
         return Sliced(tuple(factors[:count]), tuple(factors[count:]))
+
+    def _across(self, op: Op, border: Border, factor: Factor, is_output: bool) -> Sliced | None:
+        """Follow a factor along the axis that an operation pads or crops."""
+        sign, (before, after) = 1 if is_output else -1, factor.margins
+        margins = before + sign * border.before, after + sign * border.after
+        # An integer from a margin might be a label that no kernel accepts.
+        is_float = "float" in self.graph.values[op.outputs[0]].dtype
+        if min(margins) < 0 or factor.outer * factor.inner > 1 or not is_float:
+            return None
+        other = factor._replace(margins=margins)
+        given, made = (other, factor) if is_output else (factor, other)
+        places = range(len(op.inputs))
+        return Sliced(tuple(given if place == border.place else None for place in places), (made,))
