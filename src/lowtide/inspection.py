@@ -182,6 +182,11 @@ def _as_function(
 ) -> Iterator[tuple[PlannedFunction, tuple[Any, ...], dict[str, Any]]]:
     """Yield any target as a planned function, with its args and kwargs."""
     if is_model(target):
+        if unknown := sorted(set(kwargs) - {"x", "y", "sample_weight"}):
+            raise TypeError(
+                f"A model's example is x, y[, sample_weight], and has no {unknown[0]}=. Options "
+                "such as split= go to lowtide.limit(model, ...), before this call."
+            )
         with example_step(target, *args, **kwargs) as (step, given):
             yield step, given, {}
     elif inspect.ismethod(target) and isinstance(target.__func__, PlannedFunction):

@@ -18,6 +18,7 @@ TOKENS = np.random.default_rng(0).integers(1, WORDS, (2, LENGTH), dtype="int32")
 TOKENS[1, 200:] = 0
 LABELS = np.where(TOKENS, np.roll(TOKENS, 1, axis=1), -1)
 POINTS = numbers(1500, 4)
+SIDE = 701
 
 
 def language_model(library, ignore_class=-1, **options):
@@ -118,17 +119,17 @@ def test_a_function_keeps_a_budget_below_one_of_its_tensors(capsys):
 
 
 def shifted_loss(table):
-    labels = np.arange(2 * (LENGTH - 1)).reshape(2, -1) % LENGTH
+    labels = np.arange(2 * (SIDE - 1)).reshape(2, -1) % SIDE
     return keras.losses.sparse_categorical_crossentropy(labels, table[:, :-1], from_logits=True)
 
 
 def picked_loss(table):
-    labels = np.arange(2 * LENGTH, dtype="int32").reshape(2, -1, 1) % LENGTH
+    labels = np.arange(2 * SIDE, dtype="int32").reshape(2, -1, 1) % SIDE
     return keras.ops.take_along_axis(keras.ops.log_softmax(table), labels, -1)
 
 
 def without_diagonal(table):
-    return keras.ops.logsumexp(table - 1e9 * keras.ops.eye(LENGTH), -1)
+    return keras.ops.logsumexp(table - 1e9 * keras.ops.eye(SIDE), -1)
 
 
 def gated(table):
@@ -136,7 +137,7 @@ def gated(table):
 
 
 def pointwise(table):
-    return keras.ops.sin(keras.ops.conv(keras.ops.tanh(table), numbers(1, LENGTH, 2) / LENGTH))
+    return keras.ops.sin(keras.ops.conv(keras.ops.tanh(table), numbers(1, SIDE, 2) / SIDE))
 
 
 @pytest.mark.sample(every=2)
@@ -146,9 +147,9 @@ def test_slices_go_through_crops_picks_diagonals_and_pointwise_convolutions(redu
         return reduce(keras.ops.einsum("bqd,bkd->bqk", x, keras.ops.cos(x)))
 
     step = fw.with_gradients(block, transform=lambda step: step)
-    x = fw.constant(numbers(2, LENGTH, 4))
+    x = fw.constant(numbers(2, SIDE, 4))
     report = lowtide.explain(step, x, budget="min")
-    assert report.minimum - report.resident < 2 * LENGTH * LENGTH * 4
+    assert report.minimum - report.resident < 2 * SIDE * SIDE * 4
     assert_same(lowtide.function(step, "min")(x), step(x), 1e-5)
 
 
@@ -156,7 +157,7 @@ def test_a_checkpoint_slices_both_of_its_halves(capsys):
     x, planned = fw.constant(POINTS), lowtide.checkpoint(closeness, "6MB")
     assert_same(fw.with_gradients(planned)(x), fw.with_gradients(closeness)(x))
     assert has_sliced(capsys)
-    with pytest.raises(lowtide.BudgetError):
+    with pytest.raises(lowtide.BudgetError, match=r"split=True \(down to"):
         fw.with_gradients(lowtide.checkpoint(closeness, "6MB", split=False))(x)
 
 
@@ -182,6 +183,42 @@ def test_a_refusal_allows_for_slices_and_names_them_if_they_are_off():
     assert parse_budget(named).amount == pytest.approx(sliced.value.minimum, rel=0.01)
     assert sliced.value.minimum < whole.value.minimum / 4
     assert_same(lowtide.function(step, sliced.value.minimum)(x), step(x))
+
+
+@pytest.mark.rotates
+def test_the_advice_to_recompute_counts_the_slices_that_it_allows():
+    def spread(x):
+        table = keras.ops.tanh(keras.ops.matmul(x, keras.ops.transpose(x)))
+        return keras.ops.mean(keras.ops.sin(table - keras.ops.mean(table)), axis=1)
+
+    step, x = fw.with_gradients(spread, transform=lambda step: step), fw.constant(POINTS)
+    with pytest.raises(lowtide.BudgetError) as refused:
+        lowtide.function(step, 1000, recompute=False)(x)
+    named = re.search(r"recompute=True \(down to (.*?)\)", str(refused.value))[1]
+    assert parse_budget(named).amount == pytest.approx(lowtide.explain(step, x).minimum, rel=0.01)
+
+
+@pytest.mark.rotates
+@pytest.mark.parametrize(
+    ("use", "cause"),
+    [
+        (lambda table: table, "is returned"),
+        (lambda table: keras.ops.sum(keras.ops.det(table)), "is needed whole by"),
+    ],
+)
+def test_a_refusal_says_what_keeps_a_tensor_whole(use, cause):
+    def step(x):
+        return use(keras.ops.matmul(x, keras.ops.transpose(x)))
+
+    with pytest.raises(
+        lowtide.BudgetError, match=f"cannot help, since a tensor of 8.58 MiB {cause}"
+    ):
+        lowtide.function(step, 1000)(fw.constant(POINTS))
+
+
+def test_an_option_of_limit_is_no_part_of_an_example():
+    with pytest.raises(TypeError, match=r"has no split=.*lowtide\.limit"):
+        lowtide.explain(language_model(keras), TOKENS, LABELS, split=False)
 
 
 def test_nothing_is_sliced_where_the_plain_step_fits():

@@ -243,9 +243,9 @@ def _arrangement_cases():
 
 
 def _position_cases():
-    for lower, upper in ((-1, 0), (0, -1), (1, 2)):
-        band = node("MatrixBandPart", lower, upper)
-        case(f"MatrixBandPart {lower} {upper}", band, [(3, 6, 8)], "abc->abc")
+    for widths in ((-1, 0), (0, -1), (1, 2)):
+        band = node("MatrixBandPart", *widths)
+        case(f"MatrixBandPart {widths}", band, [(3, 6, 8)], "abc->abc")
     case("MatrixBandPart bool", node("MatrixBandPart", -1, 0), [flags((5, 6), 0.8)], "ab->ab")
     case("MatrixDiagV3", partial(tf.linalg.diag, padding_value=7.0), [(3, 6)], "ab->abc")
     case("MatrixDiagV3 upper", partial(tf.linalg.diag, k=1), [(3, 6)], None)

@@ -9,12 +9,15 @@ from lowtide.budget import format_bytes
 from lowtide.errors import BudgetError
 from lowtide.graph import Graph, Op
 from lowtide.graph.costs import HOST_LINK
+from lowtide.graph.passes.slicing import SMALLEST_BYTES
 from lowtide.planning.ladder import SLOWEST, Plan
 from lowtide.planning.planner import Planner
 from lowtide.planning.schedule import runs
+from lowtide.planning.search.stages import Recompute
 
 _NEAR_PEAK = 0.95
 _WORTH_NAMING = 0.95  # a remedy must bring the floor down to this share
+_GOOD_PART = 1 / 4
 _SMALLER = "a smaller batch, input or model"
 
 
@@ -22,6 +25,16 @@ class Remedy(NamedTuple):
     text: str
     floor: int
     """The smallest budget with it, in bytes."""
+
+
+class Slicing(NamedTuple):
+    """What the error has to know about a step's slices."""
+
+    is_on: bool
+    graph: Graph
+    """The step as it was traced, before fusion."""
+    lowest_peak: Callable[[Recompute], int]
+    """Finds the smallest plan with slices, given what may be recomputed."""
 
 
 class Refusal(BudgetError):
@@ -39,11 +52,11 @@ def refusal(
     budget: int,
     minimum: int,
     capacity: int | None,
-    remedies: Callable[[], Iterable[Remedy]] = tuple,
+    slicing: Callable[[], Slicing | None],
 ) -> Refusal:
     error = Refusal(f"This step cannot run in {format_bytes(budget)}.", budget, minimum)
     error.advised = lambda more: budget_error(
-        planner, budget, minimum, capacity=capacity, more=[*remedies(), *more]
+        planner, budget, minimum, capacity=capacity, more=more, slicing=slicing()
     )
     return error
 
@@ -56,6 +69,7 @@ def budget_error(
     waiting: tuple[int, int] = (0, 0),
     capacity: int | None = None,
     more: Iterable[Remedy] = (),
+    slicing: Slicing | None = None,
 ) -> BudgetError:
     """Return the error that says what makes up `minimum`, and what would lower it.
 
@@ -69,12 +83,12 @@ def budget_error(
     budget, minimum, resident = budget - outside, minimum - outside, graph.resident - outside
     shift = waiting_bytes - outside  # from a plan's peak to the budget that it needs
     parts = [f"{format_bytes(resident)} of weights, optimizer state and inputs"] if resident else []
-    parts += _parts_of_peak(planner, plan)
+    parts += _parts_of_peak(planner, plan, plan.simulation.peak + min(rounding, 0), slicing)
     if rounding > 0:
         parts.append(f"{format_bytes(rounding)} for the allocator's rounding")
     if graph.guesses:
         parts.append(f"all of that rests on {graph.guesses[0]}")
-    remedies = [Remedy(text, peak + shift) for text, peak in _other_means(planner)]
+    remedies = [Remedy(text, peak + shift) for text, peak in _other_means(planner, slicing)]
     if waiting_calls:
         parts.append(
             f"{format_bytes(waiting_bytes)} of inputs and gradients for {waiting_calls} earlier "
@@ -85,16 +99,23 @@ def budget_error(
     return too_small("This step", budget, minimum, parts, useful, capacity)
 
 
-def _parts_of_peak(planner: Planner, plan: Plan) -> list[str]:
-    """Say what the smallest plan holds at its peak, beside the graph's inputs."""
+def _parts_of_peak(planner: Planner, plan: Plan, peak: int, slicing: Slicing | None) -> list[str]:
+    """Say what the smallest plan holds at its peak, beside the graph's inputs.
+
+    `peak` is below the simulated one if a compiler has found that it needs less.
+    """
     graph, simulation = planner.graph, plan.simulation
     if simulation.peak_step < 0:
         return []
     op = _bottleneck(graph, plan)
-    needs = min(_needs(graph, op), simulation.peak - graph.resident)
-    manner = f", in {op.loop.count} slices" if op.loop else ""
-    parts = [f"{format_bytes(needs)} for the operation {op.name}{manner}"]
-    if kept := simulation.peak - graph.resident - needs:
+    needs = min(_needs(graph, op), peak - graph.resident)
+    name = op.name if op.kind == "barrier" else f"the operation {op.name}"
+    parts = [f"{format_bytes(needs)} for {name}"]
+    if op.loop:
+        parts[0] += f", in {op.loop.count} slices"
+    elif slicing and slicing.is_on and (cause := _kept_whole_by(slicing.graph, needs)):
+        parts[0] += f"; slices cannot help, since {cause}"
+    if kept := peak - graph.resident - needs:
         if planner.recompute is not True:
             reason = f"is ruled out by recompute={planner.recompute!r}"
         elif simulation.cost > SLOWEST * graph.cost:
@@ -105,16 +126,39 @@ def _parts_of_peak(planner: Planner, plan: Plan) -> list[str]:
     return parts
 
 
+def _kept_whole_by(graph: Graph, needs: int) -> str | None:
+    """Name what needs a tensor in one piece that is a good part of `needs`, if anything does."""
+
+    def size(value: int) -> int:
+        root = graph.root[value]
+        return graph.footprint[root] if graph.producer[root] >= 0 else 0
+
+    causes = [(size(value), "a tensor of {} is returned", "") for value in graph.outputs]
+    causes += [
+        (size(value), "a tensor of {} is needed whole by ", op.name)
+        for op in graph.ops
+        if op.axes is None or op.effect
+        for value in (*op.inputs, *op.outputs)
+    ]
+    largest, text, name = max(causes, key=lambda cause: cause[0], default=(0, "", ""))
+    is_cause = largest >= max(SMALLEST_BYTES, needs * _GOOD_PART)
+    return text.format(format_bytes(largest)) + name if is_cause else None
+
+
 def worth_naming(remedies: Iterable[Remedy], floor: int) -> list[Remedy]:
     """Return the remedies that bring `floor` down noticeably, the best first."""
     useful = [remedy for remedy in remedies if remedy.floor <= _WORTH_NAMING * floor]
     return sorted(useful, key=lambda remedy: remedy.floor)
 
 
-def _other_means(planner: Planner) -> Iterator[Remedy]:
+def _other_means(planner: Planner, slicing: Slicing | None) -> Iterator[Remedy]:
     """Seek the smallest plan with each means that `planner` may not use."""
     graph, recompute, link = planner.graph, planner.recompute, planner.link
-    if recompute is not True:
+    if slicing and not slicing.is_on:
+        yield Remedy("split=True", slicing.lowest_peak(recompute))
+    if recompute is not True and slicing and slicing.is_on:
+        yield Remedy("recompute=True", slicing.lowest_peak(True))
+    elif recompute is not True:
         yield Remedy("recompute=True", Planner(graph, True, link).lowest_peak())
     if link is None:  # how low swapping goes does not depend on the link's speed
         lowest = Planner(graph, recompute, HOST_LINK).lowest_peak()

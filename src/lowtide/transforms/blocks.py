@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lowtide.backends.protocol import Backend
 from lowtide.graph import Graph
@@ -12,14 +12,15 @@ from lowtide.planning.planner import Planner
 from lowtide.planning.segments import Segmenter
 from lowtide.planning.slicing.pricing import Sliceable
 from lowtide.planning.slicing.search import SliceSearch
-from lowtide.reports.floor import budget_error
+from lowtide.reports.floor import Slicing, budget_error
 from lowtide.reports.status import announce_once, warn_of_idle_requests
 from lowtide.transforms.decision import check_swap_room, on_the_card, planner_for
 from lowtide.transforms.fitting import plan_within, smallest_plan
+from lowtide.transforms.floors import estimated_slicing
 from lowtide.transforms.options import Options
 
 
-@dataclass(frozen=True)
+@dataclass
 class BlockPlanning:
     """Plans a block's graph. The budget is what the block adds.
 
@@ -30,11 +31,13 @@ class BlockPlanning:
     options: Options
     warn: Warner
     strict: bool = True
+    _slicing: Slicing | None = field(default=None, init=False)
 
     def form(
         self, whole: Segmenter, step: Sliceable, sliced: Callable[[Graph], Segmenter]
     ) -> Segmenter:
         planner, kind = self._planner(whole.graph), self.options.budget.kind
+        self._slicing = estimated_slicing(step, sliced, planner, self.options.split)
         if kind == "none" or not self.options.split:
             return whole
         limit = None if kind == "min" else self._limit(planner)
@@ -46,7 +49,7 @@ class BlockPlanning:
         limit = self._limit(planner)
         plan = plan_within(planner, limit) or smallest_plan(planner)
         if self.strict and plan.peak > limit:
-            raise budget_error(planner, limit, plan.peak, outside)
+            raise budget_error(planner, limit, plan.peak, outside, slicing=self._slicing)
         check_swap_room(plan, self.options.swap)
         warn_of_idle_requests(self.warn, planner, plan)
         if self.strict:

@@ -19,7 +19,7 @@ from lowtide.notices import Warner
 from lowtide.planning.ladder import Plan
 from lowtide.planning.loops import MOST_REPEATS
 from lowtide.planning.slicing.search import neediest
-from lowtide.reports.floor import Remedy, refusal
+from lowtide.reports.floor import refusal
 from lowtide.transforms.context import levels, traced_with
 from lowtide.transforms.decision import Decision, lowered_to, planner_for
 from lowtide.transforms.fitting import Fitter, PlainPeak, plan_within
@@ -218,11 +218,7 @@ class _Forms:
             if plan := first.likely_within(limit):
                 return self._decision(first, limit, plan)
             minimum = min(minimum, self._plain.enough)
-        raise refusal(lowest.planner, limit, minimum, self._most, self._if_sliced)
-
-    def _if_sliced(self) -> Iterator[Remedy]:
-        if not self._search.options.split:
-            yield Remedy("split=True", Floor(self._latest.whole, split=True).minimum())
+        raise refusal(lowest.planner, limit, minimum, self._most, self._latest.slicing)
 
     def _planned(self, fitter: Fitter, limit: int | None) -> Decision | None:
         plan = fitter.within(limit or sys.maxsize)

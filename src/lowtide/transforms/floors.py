@@ -1,11 +1,16 @@
 """Finds the smallest budget for a trace, with its large operations sliced or whole."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from lowtide.backends.protocol import Trace
+from lowtide.graph import Graph
 from lowtide.planning.ladder import Plan
-from lowtide.planning.slicing.search import CLEARLY_LESS, Form, SliceSearch
+from lowtide.planning.planner import Planner
+from lowtide.planning.search.stages import Recompute
+from lowtide.planning.slicing.pricing import Sliceable
+from lowtide.planning.slicing.search import CLEARLY_LESS, Form, HasGraph, SliceSearch
+from lowtide.reports.floor import Slicing
 from lowtide.transforms.fitting import Fitter
 
 _BEYOND_DOUBT = 0.6  # if slicing is estimated to leave this share, no compiler will disagree
@@ -43,6 +48,16 @@ class Floor:
             return self.whole.minimum()
         return self.lowest.smallest().peak
 
+    def slicing(self) -> Slicing | None:
+        """Return what a BudgetError has to know about slices, if the trace can have any."""
+        trace, link = self.whole.trace, self.whole.planner.link
+
+        def lowest_peak(recompute: Recompute) -> int:
+            return Floor(Fitter(trace, Planner(trace.graph, recompute, link)), True).minimum()
+
+        step = trace.sliceable()
+        return Slicing(self._split, step.graph, lowest_peak) if step else None
+
     @cached_property
     def _search(self) -> SliceSearch[Trace] | None:
         trace = self.whole.trace
@@ -51,6 +66,19 @@ class Floor:
 
     def _fitter(self, form: Form[Trace]) -> Fitter:
         return self._fitters.setdefault(form.trace, Fitter(form.trace, form.planner))
+
+
+def estimated_slicing(
+    step: Sliceable, build: Callable[[Graph], HasGraph], whole: Planner, is_on: bool
+) -> Slicing:
+    """Do what `Floor.slicing` does for a graph that no compiler is asked about."""
+
+    def lowest_peak(recompute: Recompute) -> int:
+        planner = Planner(whole.graph, recompute, whole.link)
+        form = SliceSearch(step, build, planner).better(None)
+        return (form.planner if form else planner).lowest_peak()
+
+    return Slicing(is_on, step.graph, lowest_peak)
 
 
 def _measure(trace: Trace) -> None:

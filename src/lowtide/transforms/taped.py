@@ -23,7 +23,7 @@ from lowtide.notices import Warner, say
 from lowtide.planning.ladder import Plan
 from lowtide.planning.planner import Planner
 from lowtide.planning.slicing.search import SliceSearch
-from lowtide.reports.floor import budget_error
+from lowtide.reports.floor import Slicing, budget_error
 from lowtide.reports.status import (
     announce_once,
     warn_of_guesses,
@@ -32,6 +32,7 @@ from lowtide.reports.status import (
 from lowtide.transforms.context import levels, traced_with
 from lowtide.transforms.decision import check_swap_room, on_the_card, planner_for
 from lowtide.transforms.fitting import plan_within, smallest_plan
+from lowtide.transforms.floors import estimated_slicing
 from lowtide.transforms.ledger import Holding, Ledger
 from lowtide.transforms.options import Options
 from lowtide.transforms.plans import Plans
@@ -46,6 +47,7 @@ _PLAN_AMONG_ROUNDS = 1 / 8  # of the room; the rest is for the inputs of a loop 
 class _TracedCall:
     joint: JointTrace
     planner: Planner
+    slicing: Slicing
     programs: list[tuple[Plan, JointProgram]] = field(default_factory=list)
     called: bool = False
 
@@ -201,8 +203,10 @@ class TapedCalls:
 
         def trace() -> _TracedCall:
             joint = self._trace_joint(fn, call)
+            planner = planner_for(self._backend, joint.graph, self._options, self._warn)
+            step, split = joint.sliceable(), self._options.split
             return _TracedCall(
-                joint, planner_for(self._backend, joint.graph, self._options, self._warn)
+                joint, planner, estimated_slicing(step, joint.sliced, planner, split)
             )
 
         traced, has_loops = traced_with(0, trace)
@@ -219,7 +223,7 @@ class TapedCalls:
         if (form := search.better(limit)) is None:
             return traced
         form.planner.plain_peak = plain.plain_peak
-        return _TracedCall(form.trace, form.planner)
+        return _TracedCall(form.trace, form.planner, traced.slicing)
 
     def _trace_joint(self, fn: Traceable, call: Call) -> JointTrace:
         return self._tapes.trace_joint(fn, call, self._options.split)
@@ -284,7 +288,8 @@ class TapedCalls:
         spare = int((room - graph.resident) * (1 - _HEADROOM)) if traced.programs else 0
         plan = plan_within(planner, room - spare) or plan_within(planner, room) or traced.smallest
         if plan.peak > room and strict:
-            raise budget_error(planner, limit, plan.peak + waiting[1], outside, waiting)
+            minimum = plan.peak + waiting[1]
+            raise budget_error(planner, limit, minimum, outside, waiting, slicing=traced.slicing)
         if not any(known is plan for known, _ in traced.programs):
             warn_of_idle_requests(self._warn, planner, plan)
             shown = None if self._options.budget.kind == "none" else limit

@@ -81,12 +81,9 @@ class _Kit:
 
     def run_at(self, op: Op, inputs: Sequence[Any], shape: Shape, span: Span) -> Any:
         """Gather or scatter the elements that lie in this slice, and drop the others."""
-        source, (piece, indices, *updates) = self._flat.equations[op.source].source, inputs
-        numbers, mode, axis = (
-            source.params["dimension_numbers"],
-            source.params["mode"],
-            span.factor.axis,
-        )
+        source: Any = self._flat.equations[op.source].source
+        numbers, mode = source.params["dimension_numbers"], source.params["mode"]
+        (piece, indices, *updates), axis = inputs, span.factor.axis
         indexed = numbers.scatter_dims_to_operand_dims if updates else numbers.start_index_map
         column, size = indexed.index(axis), source.invars[0].aval.shape[axis]
         # Where bounds are only promised, XLA clips a gather's indices and drops a scatter's.

@@ -148,8 +148,9 @@ class _Kit:
         return made
 
     def pad(self, op: Op, inputs: Sequence[tf.Tensor], span: Span) -> tf.Tensor:
-        assert op.axes is not None and op.axes.border is not None
-        return self._next(positions.padded, inputs[op.axes.border.place], span)
+        border = op.axes and op.axes.border
+        assert border
+        return self._next(positions.padded, inputs[border.place], span)
 
     def pack(self, mask: tf.Tensor) -> tf.Tensor:
         """Read eight elements as one integer, which a product gathers in its highest byte."""
