@@ -34,6 +34,8 @@ fuzz: $(READY)
 	$(BIN)/python tests/support/random_models.py --count 200
 	$(QUICK_JAX) MALLOC_MMAP_THRESHOLD_=65536 \
 		$(BIN)/python tests/support/random_models.py --count 50 --backend jax
+	$(BIN)/python tests/support/random_models.py --count 50 --force-slices
+	$(QUICK_JAX) $(BIN)/python tests/support/random_models.py --count 50 --backend jax --force-slices
 
 lint: $(READY)
 	$(BIN)/ruff check .
