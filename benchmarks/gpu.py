@@ -32,10 +32,12 @@ class Model(NamedTuple):
     step_mib: int | None = None
     """What a compiled step may add to the weights, the optimizer's state and the batch."""
     policy: str = "float32"
+    sliced_mib: int | None = None
+    """A second such budget, which only slices can meet."""
 
 
 MODELS = {
-    "GPT": Model("transformer", (8, 1024, 12, 768, 12, 50304), 5000, "mixed_bfloat16"),
+    "GPT": Model("transformer", (8, 1024, 12, 768, 12, 50304), 5000, "mixed_bfloat16", 1050),
     "ResNet50": Model("application", ("ResNet50", 96), 2400),
     "DenseNet121": Model("application", ("DenseNet121", 64), 1000),
 }
@@ -114,9 +116,13 @@ def timed(name, model, backend, swap):
     run("by hand", by_hand)
     # Checkpoints by hand save nothing under XLA on a CPU, where this is rehearsed.
     budget = min(results[1].peak, int(MOST_SHARE * results[0].peak))
-    planned = run("lowtide", partial(limited, budget), checked=True)
-    swapping = run(f"and swap={swap}", partial(limited, budget, swap=swap), checked=True)
-    return planned and swapping
+    ways = {"lowtide": partial(limited, budget)}
+    ways[f"and swap={swap}"] = partial(limited, budget, swap=swap)
+    if model.sliced_mib:
+        tight = results[0].resident + model.sliced_mib * MIB
+        ways[f"lowtide in {model.sliced_mib}"] = partial(limited, tight)
+    passed = [run(way, prepare, checked=True) for way, prepare in ways.items()]
+    return all(passed)
 
 
 def compiled_by_hand(model, device):
@@ -144,9 +150,10 @@ def compiled_with_lowtide(model, device):
 
 
 def compiled(name, model, device):
-    """Print a row for each contender, and return whether lowtide's is within its budget."""
-    report, count = in_fresh_process(compiled_with_lowtide, model, device)
-    plain, total = report.plain_compiled, report.resident + report.compiled.allocated
+    """Print a row for each contender, and return whether lowtide's are within their budgets."""
+    models = [model, model._replace(step_mib=model.sliced_mib)] if model.sliced_mib else [model]
+    found = [in_fresh_process(compiled_with_lowtide, each, device) for each in models]
+    plain, passed = found[0][0].plain_compiled, []
 
     def figures(program):
         return (
@@ -159,15 +166,19 @@ def compiled(name, model, device):
     print_row(
         "", "by hand", *figures(in_fresh_process(compiled_by_hand, model, device)), "", "", ""
     )
-    print_row(
-        "",
-        f"lowtide in {(report.budget - report.resident) / MIB:.0f}",
-        *figures(report.compiled),
-        f"{total / report.budget:.0%}",
-        str(count),
-        f"{(report.minimum - report.resident) / MIB:.0f}",
-    )
-    return total <= report.budget
+    for report, count in found:
+        total, (step, *work) = report.resident + report.compiled.allocated, figures(report.compiled)
+        passed.append(total <= report.budget)
+        print_row(
+            "",
+            f"lowtide in {(report.budget - report.resident) / MIB:.0f}",
+            step,
+            *(["in loops"] * 2 if report.sliced else work),  # which would count only once
+            f"{total / report.budget:.0%}",
+            str(count),
+            f"{(report.minimum - report.resident) / MIB:.0f}",
+        )
+    return all(passed)
 
 
 def main():
