@@ -76,7 +76,7 @@ def _sliced(
 
 
 def _without_idle_waits(graph: Graph) -> Graph:
-    """Let no pure operation wait for a large tensor that it does not read.
+    """Let no pure operation wait for another on a large tensor, unless it reads its result.
 
     TensorFlow's gradients do so to start late, which a plan sees to. An operation that another
     waits for cannot move into a loop.
@@ -84,7 +84,7 @@ def _without_idle_waits(graph: Graph) -> Graph:
 
     def is_idle(index: int) -> bool:
         op = graph.ops[index]
-        return not op.effect and any(graph.large[value] for value in op.outputs)
+        return not op.effect and any(graph.large[value] for value in (*op.inputs, *op.outputs))
 
     ops = (
         replace(op, after=tuple(filterfalse(is_idle, op.after)))
