@@ -49,6 +49,9 @@ def test_attention_gets_a_forward_and_a_backward_loop_and_no_whole_mask(count):
     graph = sliced_graph(program.step(*attention(program)), count)
     assert [op.loop.largest.factor for op in loops_in(graph)][:2] == [Factor(1)] * 2
     assert largest_made(graph) == 2 * 256 * 4 * 8
+    for loop in (op.loop for op in loops_in(graph)):
+        counts = [loop.pieces[op.outputs[0]].whole.shape for op in loop.ops if op.name == "cumsum"]
+        assert set(counts) <= {(256, 1), (1, 256)}
     assert_same_results(program, graph)
 
 

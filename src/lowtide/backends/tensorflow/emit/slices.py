@@ -187,14 +187,18 @@ class _Kit:
         return self._next(lambda: tf.gather(array, indices, axis=axis))
 
     def put(self, array: tf.Tensor, axis: int, start: tf.Tensor, piece: tf.Tensor) -> tf.Tensor:
-        begin = start * _unit(axis, array.shape.rank)
         if self._xla:
-            return private.dynamic_update_slice(array, piece, begin)
+            return private.dynamic_update_slice(array, piece, start * _unit(axis, array.shape.rank))
+        # The kernel works out each element's position, which takes longer with every axis.
+        lines, after = math.prod(array.shape[:axis]), math.prod(array.shape[axis + 1 :])
+        whole, part = (self._next(tf.reshape, each, (lines, -1)) for each in (array, piece))
+        begin = tf.cast(start, tf.int64) * tf.constant([0, after], tf.int64)
+        end, strides = begin + list(part.shape), tf.ones(2, tf.int64)
         update = tf.raw_ops.TensorStridedSliceUpdate
-        end, strides = begin + list(piece.shape), [1] * array.shape.rank
-        return self._next(
-            lambda: update(input=array, begin=begin, end=end, strides=strides, value=piece)
+        made = self._next(
+            lambda: update(input=whole, begin=begin, end=end, strides=strides, value=part)
         )
+        return self.reshape(made, tuple(array.shape))
 
     def neutral(self, shape: Shape, dtype: str, combine: Combine) -> tf.Tensor:
         kind = tf.as_dtype(dtype)

@@ -194,6 +194,7 @@ class _Grower:
         if part.factor is None:
             return None
         op = self._graph.ops[index] if index >= 0 else None
+        uniform = survey.uniform[value] if survey.generated[value] else frozenset()
         sliced = op and survey.through(index, len(op.inputs) + op.outputs.index(value), part.factor)
         if op and sliced:
             run = self._run(index, sliced)
@@ -201,11 +202,13 @@ class _Grower:
                 # Products of small tensors would bring whole layers, and their gradients' sums.
                 if survey.touches_large[index] or not op.heavy:
                     return run, True
+            elif op.kind != "view" and part.factor.axis in uniform:
+                return Run(BROADCAST, (Part(value, None, uniform),), (part,)), False
             elif survey.large[value] and self._may_own(region, index):
                 return run, True
             elif (survey.large[value] or survey.generated[value]) and self._may_copy(index):
                 return run, False
-        if survey.generated[value] and (axes := survey.uniform[value] - {part.factor.axis}):
+        if axes := uniform - {part.factor.axis}:
             return Run(BROADCAST, (Part(value, part.factor, axes),), (part,)), False
         return Run(TAKE, (Part(value),), (part,)), False
 
