@@ -51,6 +51,25 @@ def test_the_step_is_compiled_for_the_card_and_fits():
 
 @needs_compiler
 @pytest.mark.costly
+def test_each_loop_over_slices_makes_its_sums_only_when_it_starts():
+    depth, length, width = 10, 4096, 64
+
+    def block(x):
+        for _ in range(depth):
+            x = keras.ops.matmul(keras.ops.softmax(keras.ops.einsum("qd,kd->qk", x, x)), x)
+        return x
+
+    step = fw.with_gradients(block, transform=lowtide.function(jit_compile=True))
+    x = fw.constant(np.zeros((length, width), "float32"))
+    with inspected(step, (x,), {}, "min", card=cards.named("H100")) as found:
+        decision = found.decision
+        assert decision.plan.slices
+        estimate = decision.plan.simulation.peak - decision.resident
+        assert decision.compiled().allocated < 1.4 * estimate
+
+
+@needs_compiler
+@pytest.mark.costly
 def test_a_pooling_after_a_relu_holds_no_zeros_throughout_the_step():
     layers = keras.layers
     stem = layers.Conv2D(32, 3, padding="same"), layers.ReLU(), layers.MaxPooling2D(2)

@@ -95,7 +95,7 @@ def test_limit(case, library, method, capsys):
 
 @each_case
 @pytest.mark.sample(every=11)
-def test_function(case, capsys, tmp_path):
+def test_function(case, capsys, tmp_path, pytestconfig):
     expected = train_with_own_step(case, tf.function)
     actual = train_with_own_step(case, lowtide.function("min"))
     assert_same(actual, expected, case.tolerance)
@@ -105,7 +105,8 @@ def test_function(case, capsys, tmp_path):
     with lowtide.measure() as measured:
         actual = train_with_own_step(case, lowtide.function(budget=None, swap=tmp_path))
     assert_same(actual, expected, case.tolerance)
-    assert measured.swapped > 0
+    if not pytestconfig.getoption("force_slices"):  # loops leave nothing large enough to swap
+        assert measured.swapped > 0
 
 
 @pytest.mark.slow

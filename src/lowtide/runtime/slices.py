@@ -92,7 +92,10 @@ class Kit(Protocol):
         """Return `array` with `piece` written into it, in place if nothing else needs it."""
 
     def neutral(self, shape: Shape, dtype: str, combine: Combine) -> Array:
-        """Return an array that leaves any other as it is when the two are combined."""
+        """Return an array that leaves any other as it is when the two are combined.
+
+        It has to depend on the loop's inputs, or a compiler makes those of all loops at once.
+        """
 
     def combine(self, total: Array, part: Array, combine: Combine) -> Array:
         """Return the sum, the maximum or the minimum. A "mean" is summed."""

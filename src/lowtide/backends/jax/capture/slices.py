@@ -32,7 +32,8 @@ def loop_equation(op: Op, flat: Flat) -> Equation:
     if key not in flat.loops:
 
         def sliced(*arrays: Any) -> list[Any]:
-            return run_in_slices(loop, arrays, _Kit(flat))
+            never, arrays = jax.lax.optimization_barrier((np.False_, arrays))
+            return run_in_slices(loop, arrays, _Kit(flat, never))
 
         with jax.core.eval_context():
             (flat.loops[key],) = jax.make_jaxpr(jax.jit(sliced))(*avals).eqns
@@ -50,8 +51,10 @@ def _outline(loop: SliceLoop, flat: Flat) -> Hashable:
 
 
 class _Kit:
-    def __init__(self, flat: Flat) -> None:
-        self._flat = flat
+    """`never` is a false flag that exists only once the loop's inputs do."""
+
+    def __init__(self, flat: Flat, never: Any = np.False_) -> None:
+        self._flat, self._never = flat, never
 
     def run(self, op: Op, inputs: Sequence[Any], shape: Shape) -> Sequence[Any]:
         if op.source == MADE:
@@ -134,14 +137,11 @@ class _Kit:
         )
 
     def neutral(self, shape: Shape, dtype: str, combine: Combine) -> Any:
-        if combine in ("sum", "mean"):
-            return jnp.zeros(shape, dtype)
-        if dtype == "bool":
-            return jnp.full(shape, combine == "min")
-        if jnp.issubdtype(dtype, jnp.floating):
-            return jnp.full(shape, -math.inf if combine == "max" else math.inf, dtype)
-        limits = jnp.iinfo(dtype)
-        return jnp.full(shape, limits.min if combine == "max" else limits.max, dtype)
+        neutral = _neutral(dtype, combine)
+        value = jnp.asarray(neutral, dtype)
+        return jnp.broadcast_to(
+            jnp.where(self._never, jnp.asarray(not neutral, dtype), value), shape
+        )
 
     def combine(self, total: Any, part: Any, combine: Combine) -> Any:
         return _COMBINE[combine](total, part)
@@ -153,6 +153,17 @@ class _Kit:
         end = jax.lax.optimization_barrier(np.int32(1)) if trips == 1 else np.int32(trips)
         result: list[Any] = jax.lax.fori_loop(np.int32(0), end, step, carry)
         return result
+
+
+def _neutral(dtype: str, combine: Combine) -> float:
+    if combine in ("sum", "mean"):
+        return 0
+    if dtype == "bool":
+        return combine == "min"
+    if jnp.issubdtype(dtype, jnp.floating):
+        return -math.inf if combine == "max" else math.inf
+    limits = jnp.iinfo(dtype)
+    return int(limits.min if combine == "max" else limits.max)
 
 
 def _times_plus(number: tuple[Any, Any], factor: int, term: Any) -> tuple[Any, Any]:

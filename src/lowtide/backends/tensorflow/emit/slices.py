@@ -60,8 +60,10 @@ class _Functions:
     def _traced(self, loop: SliceLoop, settings: list[Any]) -> str:
         def sliced(*tensors: tf.Tensor) -> list[tf.Tensor]:
             known = zip(loop.inputs, settings, strict=True)
-            kit = _Kit(self._lowered, {v: s for v, s in known if s is not None}, self._xla)
-            return run_in_slices(loop, tensors, kit)
+            given = [tf.constant(False), *tensors]
+            never, *given = private.optimization_barrier(given) if self._xla else given
+            kit = _Kit(self._lowered, {v: s for v, s in known if s is not None}, self._xla, never)
+            return run_in_slices(loop, given, kit)
 
         wholes = (loop.pieces[value].whole for value in loop.inputs)
         specs = [tf.TensorSpec(whole.shape, whole.dtype) for whole in wholes]
@@ -80,10 +82,15 @@ def _attributes(node: Node) -> dict[str, Any]:
 
 
 class _Kit:
-    """Without XLA, each operation waits for the one before, since the executor would not."""
+    """Without XLA, each operation waits for the one before, since the executor would not.
 
-    def __init__(self, lowered: Lowered, settings: dict[int, Any], xla: bool) -> None:
-        self._lowered, self._settings, self._xla = lowered, settings, xla
+    Under XLA, `never` is a false flag that exists only once the loop's inputs do.
+    """
+
+    def __init__(
+        self, lowered: Lowered, settings: dict[int, Any], xla: bool, never: tf.Tensor
+    ) -> None:
+        self._lowered, self._settings, self._xla, self._never = lowered, settings, xla, never
         self._previous: list[Any] = []
 
     def run(self, op: Op, inputs: Sequence[tf.Tensor], shape: Shape) -> Sequence[tf.Tensor]:
@@ -202,17 +209,14 @@ class _Kit:
 
     def neutral(self, shape: Shape, dtype: str, combine: Combine) -> tf.Tensor:
         kind = tf.as_dtype(dtype)
-        if combine in ("sum", "mean"):
+        value = _neutral(kind, combine)
+        if self._xla:
+            other = tf.cast(tf.equal(value, tf.zeros_like(value)), kind)
+            return tf.fill(shape, tf.where(self._never, other, value))
+        if combine in ("sum", "mean") and kind in _EMPTY:
             # The runtime would fold a Fill into a constant, which the first slice has to copy.
-            return (
-                tf.raw_ops.Empty(shape=shape, dtype=kind, init=True)
-                if kind in _EMPTY
-                else tf.zeros(shape, kind)
-            )
-        if kind.is_bool:
-            return tf.fill(shape, combine == "min")
-        limits = (-math.inf, math.inf) if kind.is_floating else (kind.min, kind.max)
-        return tf.fill(shape, tf.constant(limits[combine == "min"], kind))
+            return tf.raw_ops.Empty(shape=shape, dtype=kind, init=True)
+        return tf.fill(shape, value)
 
     def combine(self, total: tf.Tensor, part: tf.Tensor, combine: Combine) -> tf.Tensor:
         combined = (_COMBINE_FLAGS if total.dtype.is_bool else _COMBINE)[combine]
@@ -246,6 +250,15 @@ class _Kit:
         if self._previous:
             self._previous = [made]
         return made
+
+
+def _neutral(kind: tf.DType, combine: Combine) -> tf.Tensor:
+    if combine in ("sum", "mean"):
+        return tf.zeros((), kind)
+    if kind.is_bool:
+        return tf.constant(combine == "min")
+    limits = (-math.inf, math.inf) if kind.is_floating else (kind.min, kind.max)
+    return tf.constant(limits[combine == "min"], kind)
 
 
 def _unit(axis: int, rank: int) -> list[int]:
