@@ -59,7 +59,7 @@ def test_each_loop_over_slices_makes_its_sums_only_when_it_starts():
             x = keras.ops.matmul(keras.ops.softmax(keras.ops.einsum("qd,kd->qk", x, x)), x)
         return x
 
-    step = fw.with_gradients(block, transform=lowtide.function(jit_compile=True))
+    step = lowtide.function(fw.with_gradients(block, transform=lambda step: step), jit_compile=True)
     x = fw.constant(np.zeros((length, width), "float32"))
     with inspected(step, (x,), {}, "min", card=cards.named("H100")) as found:
         decision = found.decision
