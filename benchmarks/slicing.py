@@ -73,6 +73,9 @@ def compare(name, args):
             if share != "min":
                 budget = plain.result.resident + int(Fraction(share) * plain.result.step_memory)
             entries += [(f"lowtide {share}", model, partial(limited, budget))]
+            if args.also_whole:
+                whole = partial(limited, budget, split=False)
+                entries += [(f"lowtide {share}, split=False", model, whole)]
     if chunks and "peer" not in args.without:
         for chunk in args.chunks or chunks:
             peer = partial(build_peer, name, args.sizes, chunk)
@@ -219,6 +222,7 @@ def arguments():
     add("--sizes", nargs="+", type=size, default=[], help="changes to the model, as in blocks=2")
     add = parser.add_argument_group("for a model").add_argument
     add("--shares", nargs="+", type=share, help="of the plain step memory, as in 1/12, or min")
+    add("--also-whole", action="store_true", help="race each share with split=False too")
     add("--chunks", nargs="+", type=int, help="how many positions the peer takes at once")
     add("--rounds", type=int, default=5)
     add = parser.add_argument_group("for longest").add_argument
