@@ -22,6 +22,7 @@ _COMBINE = {"sum": tf.add, "mean": tf.add, "max": tf.maximum, "min": tf.minimum}
 _COMBINE_FLAGS = {"max": tf.logical_or, "min": tf.logical_and}
 _EMPTY = (tf.float32, tf.float64, tf.float16, tf.bfloat16)
 _GATHER, _REPEAT, _OWN_BITS = 0x0102040810204080, 0x0101010101010101, 0x8040201008040201 - 2**64
+_MOST_IN_SETTING = 64  # elements; XLA has to know such a tensor as it compiles
 _PHILOX_BYTES = 16  # for each step of its counter; a number takes at least four of them
 
 
@@ -60,8 +61,7 @@ class _Functions:
     def _traced(self, loop: SliceLoop, settings: list[Any]) -> str:
         def sliced(*tensors: tf.Tensor) -> list[tf.Tensor]:
             known = zip(loop.inputs, settings, strict=True)
-            given = [tf.constant(False), *tensors]
-            never, *given = private.optimization_barrier(given) if self._xla else given
+            never, given = _tied(tensors) if self._xla else (None, tensors)
             kit = _Kit(self._lowered, {v: s for v, s in known if s is not None}, self._xla, never)
             return run_in_slices(loop, given, kit)
 
@@ -77,6 +77,14 @@ class _Functions:
         return str(definition.signature.name)
 
 
+def _tied(tensors: Sequence[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+    """Pass a false flag through a barrier with the tensors, except for any that may be settings."""
+    places = [i for i, each in enumerate(tensors) if each.shape.num_elements() > _MOST_IN_SETTING]
+    never, *tied = private.optimization_barrier([tf.constant(False), *(tensors[i] for i in places)])
+    by_place = dict(zip(places, tied, strict=True))
+    return never, [by_place.get(place, tensor) for place, tensor in enumerate(tensors)]
+
+
 def _attributes(node: Node) -> dict[str, Any]:
     return {key: value for key, value in node.proto.attr.items() if not key.startswith("_")}
 
@@ -88,7 +96,7 @@ class _Kit:
     """
 
     def __init__(
-        self, lowered: Lowered, settings: dict[int, Any], xla: bool, never: tf.Tensor
+        self, lowered: Lowered, settings: dict[int, Any], xla: bool, never: tf.Tensor | None
     ) -> None:
         self._lowered, self._settings, self._xla, self._never = lowered, settings, xla, never
         self._previous: list[Any] = []
