@@ -3,9 +3,10 @@
 These rules are estimates, fitted to the process's high-water mark around single operations.
 """
 
+import heapq
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jax.extend import core
@@ -20,6 +21,7 @@ _PANEL_BYTES = 2**20  # what one thread packs of a matrix at a time
 _DEPTHWISE_BYTES = 4 * 2**20  # for each thread
 _KERNEL_COPIES = 4
 _PADDED = 1.25
+_AT_ONCE = 3  # a convolution that is repeated, and the two gradients of another
 _SORT_COPIES = 4
 _MOST_PATCHES = 8 * 2**30  # bytes; beyond this XLA takes a kernel that needs none
 
@@ -44,7 +46,13 @@ def _workspace(eqn: Any) -> int:
     if name == "sort" and (aval := eqn.invars[0].aval).size:
         rows: int = aval.size // aval.shape[eqn.params["dimension"]]
         return _SORT_COPIES * sum(sizes) * min(rows, _THREADS) // rows
-    return cpu_workspace(e for body in core.jaxprs_in_params(eqn.params) for e in body.eqns)
+    return max((_of_body(body.eqns) for body in core.jaxprs_in_params(eqn.params)), default=0)
+
+
+def _of_body(eqns: Sequence[core.JaxprEqn]) -> int:
+    """No plan orders the operations in a loop's body, so several convolutions may run at once."""
+    sizes = (_workspace(eqn) for eqn in eqns if eqn.primitive.name == "conv_general_dilated")
+    return max(cpu_workspace(eqns), sum(heapq.nlargest(_AT_ONCE, sizes)))
 
 
 def _as_computed(aval: Any) -> int:
