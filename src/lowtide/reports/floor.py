@@ -128,21 +128,16 @@ def _parts_of_peak(planner: Planner, plan: Plan, peak: int, slicing: Slicing | N
 
 def _kept_whole_by(graph: Graph, needs: int) -> str | None:
     """Name what needs a tensor in one piece that is a good part of `needs`, if anything does."""
-
-    def size(value: int) -> int:
-        root = graph.root[value]
-        return graph.footprint[root] if graph.producer[root] >= 0 else 0
-
-    causes = [(size(value), "a tensor of {} is returned", "") for value in graph.outputs]
+    causes = [(_bytes_made(graph, [value]), "is returned") for value in graph.outputs]
     causes += [
-        (size(value), "a tensor of {} is needed whole by ", op.name)
+        (_bytes_made(graph, [value]), f"is needed whole by {op.name}")
         for op in graph.ops
         if op.axes is None or op.effect
         for value in (*op.inputs, *op.outputs)
     ]
-    largest, text, name = max(causes, key=lambda cause: cause[0], default=(0, "", ""))
+    largest, text = max(causes, key=lambda cause: cause[0], default=(0, ""))
     is_cause = largest >= max(SMALLEST_BYTES, needs * _GOOD_PART)
-    return text.format(format_bytes(largest)) + name if is_cause else None
+    return f"a tensor of {format_bytes(largest)} {text}" if is_cause else None
 
 
 def worth_naming(remedies: Iterable[Remedy], floor: int) -> list[Remedy]:
@@ -203,8 +198,13 @@ def _bottleneck(graph: Graph, plan: Plan) -> Op:
 
 def _needs(graph: Graph, op: Op) -> int:
     """Return the bytes that `op` takes by itself, beside the graph's inputs."""
-    roots = {graph.root[value] for value in (*op.inputs, *op.outputs)}
-    return op.scratch + sum(graph.footprint[root] for root in roots if graph.producer[root] >= 0)
+    return op.scratch + _bytes_made(graph, (*op.inputs, *op.outputs))
+
+
+def _bytes_made(graph: Graph, values: Iterable[int]) -> int:
+    """Return the bytes in the buffers of some values, except for the graph's inputs."""
+    roots = {graph.root[value] for value in values}
+    return sum(graph.footprint[root] for root in roots if graph.producer[root] >= 0)
 
 
 def _rounded_up(count: int) -> str:
