@@ -12,7 +12,6 @@ from lowtide.runtime.slices import run_in_slices
 _REDUCE = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min}
 _COMBINE = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
 _PADDING = 3
-_NEUTRAL = {"sum": 0, "mean": 0, "max": -np.inf, "min": np.inf}
 
 
 def _noise(positions):
@@ -188,8 +187,8 @@ class Program:
         np.moveaxis(array, axis, 0)[start : start + piece.shape[axis]] = np.moveaxis(piece, axis, 0)
         return array
 
-    def neutral(self, shape, dtype, combine):
-        return np.full(shape, _NEUTRAL[combine], dtype)
+    def full(self, shape, dtype, value):
+        return np.full(shape, value, dtype)
 
     def combine(self, total, part, combine):
         return _COMBINE[combine](total, part)

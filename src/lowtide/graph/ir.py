@@ -1,5 +1,6 @@
 """Values, operations and the graph that holds them. Both are referred to by index."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -257,6 +258,11 @@ class Graph:
     def cuts(self) -> list[int]:
         """The values that the user has chosen to keep."""
         return [self.root[op.outputs[0]] for op in self.ops if op.kind == "cut"]
+
+    def bytes_made(self, values: Iterable[int]) -> int:
+        """Return the bytes in the buffers of some values, except for the graph's inputs."""
+        roots = {self.root[value] for value in values}
+        return sum(self.footprint[root] for root in roots if self.producer[root] >= 0)
 
     def largest_output(self, op: Op) -> int:
         return max(op.outputs, key=self.footprint.__getitem__)

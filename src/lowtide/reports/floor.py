@@ -128,9 +128,9 @@ def _parts_of_peak(planner: Planner, plan: Plan, peak: int, slicing: Slicing | N
 
 def _kept_whole_by(graph: Graph, needs: int) -> str | None:
     """Name what needs a tensor in one piece that is a good part of `needs`, if anything does."""
-    causes = [(_bytes_made(graph, [value]), "is returned") for value in graph.outputs]
+    causes = [(graph.bytes_made([value]), "is returned") for value in graph.outputs]
     causes += [
-        (_bytes_made(graph, [value]), f"is needed whole by {op.name}")
+        (graph.bytes_made([value]), f"is needed whole by {op.name}")
         for op in graph.ops
         if op.axes is None or op.effect
         for value in (*op.inputs, *op.outputs)
@@ -198,13 +198,7 @@ def _bottleneck(graph: Graph, plan: Plan) -> Op:
 
 def _needs(graph: Graph, op: Op) -> int:
     """Return the bytes that `op` takes by itself, beside the graph's inputs."""
-    return op.scratch + _bytes_made(graph, (*op.inputs, *op.outputs))
-
-
-def _bytes_made(graph: Graph, values: Iterable[int]) -> int:
-    """Return the bytes in the buffers of some values, except for the graph's inputs."""
-    roots = {graph.root[value] for value in values}
-    return sum(graph.footprint[root] for root in roots if graph.producer[root] >= 0)
+    return op.scratch + graph.bytes_made((*op.inputs, *op.outputs))
 
 
 def _rounded_up(count: int) -> str:

@@ -6,8 +6,11 @@ It equals this loop, in which each result is either a row of slices or their sum
         results = body(*(x[start : start + rows] for x in inputs))
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from lowtide.graph import MADE, Op, Piece, SliceLoop
 from lowtide.graph.axes import Combine, Factor, Shape
@@ -91,8 +94,8 @@ class Kit(Protocol):
     def put(self, array: Array, axis: int, start: Array, piece: Array) -> Array:
         """Return `array` with `piece` written into it, in place if nothing else needs it."""
 
-    def neutral(self, shape: Shape, dtype: str, combine: Combine) -> Array:
-        """Return an array that leaves any other as it is when the two are combined.
+    def full(self, shape: Shape, dtype: str, value: float) -> Array:
+        """Return an array that is filled with `value`.
 
         It has to depend on the loop's inputs, or a compiler makes those of all loops at once.
         """
@@ -171,6 +174,17 @@ def _taken(array: Array, piece: Piece, length: int, start: Array, rows: int, kit
     return kit.take(kit.reshape(array, apart), axis, start, rows)
 
 
+def _neutral(dtype: str, combine: Combine) -> float:
+    """Return the value that leaves any other as it is when the two are combined."""
+    if dtype == "bool":
+        return combine == "min"
+    if combine in ("sum", "mean"):
+        return 0
+    if "float" in dtype:
+        return math.inf if combine == "min" else -math.inf
+    return int(np.iinfo(dtype).max if combine == "min" else np.iinfo(dtype).min)
+
+
 class _Result:
     """Collects one result of a loop from its slices."""
 
@@ -184,7 +198,7 @@ class _Result:
         shape = self._whole.shape
         if self._factor:
             shape, _ = self._factor.apart(shape, self._length)
-        return kit.neutral(shape, self._dtype, self._combine)
+        return kit.full(shape, self._dtype, _neutral(self._dtype, self._combine))
 
     def add(self, total: Array, part: Array, start: Array, rows: int, kit: Kit) -> Array:
         if self._factor:

@@ -108,12 +108,11 @@ class Watch:
 
 def watch_for(backend: Backend, decision: Decision, limit: int) -> Watch:
     graph = decision.trace.graph
-    roots = {graph.root[value] for value in graph.outputs}
     return Watch(
         limit=limit,
         peak=decision.peak,
         resident=decision.resident,
-        results=sum(graph.footprint[root] for root in roots if graph.producer[root] >= 0),
+        results=graph.bytes_made(graph.outputs),
         guesses=graph.guesses + graph.small_guesses,
         trace=decision.trace,
         # A GPU tries out kernels in a first step, and a process's memory holds what that compiles.

@@ -133,8 +133,7 @@ class _Fuser:
             return True
         roots = {graph.root[value] for value in own.reads if graph.large[value]}
         roots.difference_update(graph.root[value] for value in other.reads)
-        held = sum(graph.footprint[root] for root in roots if graph.producer[root] >= 0)
-        return held <= self._made(index)
+        return graph.bytes_made(roots) <= self._made(index)
 
     def _joined(self, index: int, consumer: int) -> _Kernel:
         own, other = self.kernels[index], self.kernels[consumer]

@@ -30,6 +30,8 @@ class Sliceable:
     """Groups a graph's operations as the step's compiler would. It may not look up a `source`."""
     cotangents: Sequence[int] = ()
     """The inputs that arrive only after the forward pass, if that is a program of its own."""
+    draw_scratch: Callable[[Piece, int], int] = lambda piece, rows: 0
+    """The bytes that the backend's kit holds beside a slice of a draw, given its rows."""
 
 
 class Price(NamedTuple):
@@ -87,7 +89,7 @@ class Pricer:
         return counts[min(bisect.bisect_left(counts, True, key=is_enough), len(counts) - 1)]
 
     def _order_of(self, loop: SliceLoop) -> list[int]:
-        order = frugal_order(_body(loop, self._step.rates))
+        order = frugal_order(_body(loop, self._step))
         return [index for index in order if index < len(loop.ops)]
 
     def _price(self, loop: SliceLoop) -> Price:
@@ -95,7 +97,7 @@ class Pricer:
         return Price(int(scratch * self._corrections.get(loop.pieces, 1)), cost)
 
     def _estimate_of(self, loop: SliceLoop) -> Price:
-        body = self._step.fused(_body(loop, self._step.rates))
+        body = self._step.fused(_body(loop, self._step))
         simulation = simulate(body, with_frees(body, frugal_order(body)))
         buffers = sum(_buffer(loop.pieces[value], loop.length) for value in loop.outputs)
         return Price(simulation.peak - body.resident + buffers, simulation.cost * loop.count)
@@ -122,9 +124,9 @@ def _nameless(loop: SliceLoop) -> SliceLoop:
     return replace(loop, ops=tuple(ops))
 
 
-def _body(loop: SliceLoop, rates: Rates) -> Graph:
+def _body(loop: SliceLoop, step: Sliceable) -> Graph:
     """Return one trip of a loop. After the loop's own operations come those that store results."""
-    share = loop.rows / loop.length
+    share, rates = loop.rows / loop.length, step.rates
 
     def sliced(piece: Piece) -> Value:
         size = piece.size(loop.rows, loop.length)
@@ -156,7 +158,8 @@ def _body(loop: SliceLoop, rates: Rates) -> Graph:
             traffic=int(work.traffic * share),
             launches=work.launches + stretches,
         )
-        part = replace(op, work=work, scratch=scratch_of(op))
+        scratch = scratch_of(op) + (step.draw_scratch(made, loop.rows) if is_draw else 0)
+        part = replace(op, work=work, scratch=scratch)
         correction = 1 if op.source == MADE else op.cost / time_of(op, wholes)
         return replace(part, cost=correction * time_of(part, values))
 

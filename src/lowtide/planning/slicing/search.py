@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import tee
 from typing import Generic, Protocol, TypeVar
 
-from lowtide.graph import Graph
+from lowtide.graph import Graph, Op
 from lowtide.graph.passes.slicing import SMALLEST_BYTES, ever_more_sliced
 from lowtide.graph.passes.slicing.masks import BITS, masks_in
 from lowtide.planning.ladder import Plan
@@ -212,12 +212,9 @@ class SliceSearch(Generic[T]):
 def neediest(graph: Graph) -> int:
     """Return the most bytes in the inputs and results of one operation. No plan adds less."""
 
-    def needs(index: int) -> int:
-        op = graph.ops[index]
-        given = {graph.root[value] for value in op.inputs}
-        made = {graph.root[value] for value in op.outputs} - given
-        held = [graph.footprint[root] for root in given if graph.producer[root] >= 0]
-        new = sum(graph.footprint[root] for root in made)
-        return max(sum(held), new) if op.reuses else sum(held) + new
+    def needs(op: Op) -> int:
+        held = graph.bytes_made(op.inputs)
+        new = graph.bytes_made((*op.inputs, *op.outputs)) - held
+        return max(held, new) if op.reuses else held + new
 
-    return max(map(needs, range(len(graph.ops))), default=0)
+    return max(map(needs, graph.ops), default=0)

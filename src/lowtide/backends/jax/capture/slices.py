@@ -1,6 +1,5 @@
 """Traces a loop over slices as one equation."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -136,12 +135,9 @@ class _Kit:
             array, piece, start, axis, allow_negative_indices=False
         )
 
-    def neutral(self, shape: Shape, dtype: str, combine: Combine) -> Any:
-        neutral = _neutral(dtype, combine)
-        value = jnp.asarray(neutral, dtype)
-        return jnp.broadcast_to(
-            jnp.where(self._never, jnp.asarray(not neutral, dtype), value), shape
-        )
+    def full(self, shape: Shape, dtype: str, value: float) -> Any:
+        other, own = jnp.asarray(not value, dtype), jnp.asarray(value, dtype)
+        return jnp.broadcast_to(jnp.where(self._never, other, own), shape)
 
     def combine(self, total: Any, part: Any, combine: Combine) -> Any:
         return _COMBINE[combine](total, part)
@@ -153,17 +149,6 @@ class _Kit:
         end = jax.lax.optimization_barrier(np.int32(1)) if trips == 1 else np.int32(trips)
         result: list[Any] = jax.lax.fori_loop(np.int32(0), end, step, carry)
         return result
-
-
-def _neutral(dtype: str, combine: Combine) -> float:
-    if combine in ("sum", "mean"):
-        return 0
-    if dtype == "bool":
-        return combine == "min"
-    if jnp.issubdtype(dtype, jnp.floating):
-        return -math.inf if combine == "max" else math.inf
-    limits = jnp.iinfo(dtype)
-    return int(limits.min if combine == "max" else limits.max)
 
 
 def _times_plus(number: tuple[Any, Any], factor: int, term: Any) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ from lowtide.backends.tensorflow import private
 from lowtide.backends.tensorflow.capture.lowering import Lowered, Seen
 from lowtide.backends.tensorflow.capture.prepare import Prepared
 from lowtide.backends.tensorflow.emit.emitter import Emitter
-from lowtide.backends.tensorflow.emit.slices import with_slices
+from lowtide.backends.tensorflow.emit.slices import draw_scratch, with_slices
 from lowtide.backends.tensorflow.graphdef import nodes
 from lowtide.backends.tensorflow.graphdef.effects import changes_nothing
 from lowtide.backends.tensorflow.graphdef.functions import Assembler
@@ -73,8 +73,8 @@ def rehearse(prepared: Prepared, inputs: Sequence[tf.Tensor], may_slice: bool) -
 def _sliced_if_smaller(prepared: Prepared) -> Lowered:
     whole = prepared.parts[0]
     build = partial(with_slices, whole, library=prepared.library, xla=False)
-    search = SliceSearch(Sliceable(whole.graph, prepared.rates), build, Planner(whole.graph))
-    form = search.better(limit=None)
+    step = Sliceable(whole.graph, prepared.rates, draw_scratch=draw_scratch)
+    form = SliceSearch(step, build, Planner(whole.graph)).better(limit=None)
     return form.trace if form else whole
 
 

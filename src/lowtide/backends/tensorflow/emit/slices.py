@@ -13,7 +13,7 @@ from lowtide.backends.tensorflow.emit import positions
 from lowtide.backends.tensorflow.graphdef import nodes
 from lowtide.backends.tensorflow.graphdef.nodes import Node
 from lowtide.backends.tensorflow.kernels import axes
-from lowtide.graph import MADE, Graph, Op, SliceLoop
+from lowtide.graph import MADE, Graph, Op, Piece, SliceLoop
 from lowtide.graph.axes import Combine, Shape
 from lowtide.graph.passes.slicing.masks import BITS
 from lowtide.runtime.slices import Span, Window, run_in_slices
@@ -30,6 +30,21 @@ def with_slices(lowered: Lowered, graph: Graph, library: dict[str, Any], xla: bo
     """Return `lowered` with a sliced graph. `library` gains its loops once they are emitted."""
     sliced = replace(lowered, graph=graph)
     return replace(sliced, loop_call=_Functions(sliced, library, xla).call)
+
+
+def draw_scratch(piece: Piece, rows: int) -> int:
+    """Return the bytes that drawing a slice takes beside the slice itself."""
+    assert piece.factor is not None
+    (before, after), dtype = piece.factor.around(piece.whole.shape), tf.as_dtype(piece.whole.dtype)
+    copies = 2 if after % _per_step(dtype) else 1  # a stretch that starts within a step is trimmed
+    if before == 1:
+        copies -= 1  # the only stretch is the slice
+    return copies * rows * after * int(dtype.size)
+
+
+def _per_step(dtype: tf.DType) -> int:
+    """Return how many numbers Philox makes in one step of its counter."""
+    return _PHILOX_BYTES // max(4, int(dtype.size))
 
 
 class _Functions:
@@ -139,23 +154,39 @@ class _Kit:
         node = self._lowered.node(op)
         dtype = tf.as_dtype(node.proto.attr["dtype"].type)
         before, length, after, start, rows = window
-        per_step, count = _PHILOX_BYTES // max(4, dtype.size), rows * after
+        per_step, count = _per_step(dtype), rows * after
         spare = per_step - 1 if after % per_step else 0
         lines = tf.range(before, dtype=tf.int64)
         firsts = (lines * length + self._next(tf.cast, start, tf.int64)) * after
         counters = _advanced(counter, firsts // per_step)
 
-        def stretch(pair: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
-            own, first = pair
+        def stretch(line: tf.Tensor) -> tf.Tensor:
+            own, first = tf.gather(counters, line), tf.gather(firsts, line)
             numbers = getattr(tf.raw_ops, node.op)(
                 shape=[count + spare], key=key, counter=own, alg=algorithm, dtype=dtype
             )
             return tf.slice(numbers, [first % per_step], [count]) if spare else numbers
 
         if before == 1:
-            return self.reshape(stretch((counters[0], firsts[0])), shape)
-        each = tf.TensorSpec([count], dtype)
-        return self.reshape(tf.map_fn(stretch, (counters, firsts), fn_output_signature=each), shape)
+            return self.reshape(stretch(tf.constant(0)), shape)
+        return self.reshape(self._stacked(stretch, (before, count), dtype), shape)
+
+    def _stacked(
+        self, row: Callable[[tf.Tensor], tf.Tensor], shape: Shape, dtype: tf.DType
+    ) -> tf.Tensor:
+        """Return a matrix whose rows are made one at a time."""
+        if self._xla:
+            each = tf.TensorSpec(shape[1:], dtype)
+            return tf.map_fn(row, tf.range(shape[0]), fn_output_signature=each)
+
+        # Without XLA, map_fn would hold all the rows, and then a copy of them.
+        def fill(index: tf.Tensor, matrix: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            matrix = tf.raw_ops.InplaceUpdate(x=matrix, i=[index], v=row(index)[None])
+            with tf.control_dependencies([matrix]):
+                return index + 1, matrix
+
+        empty = self._next(lambda: tf.raw_ops.Empty(shape=shape, dtype=dtype))
+        return tf.while_loop(lambda i, _: i < shape[0], fill, (0, empty), parallel_iterations=1)[1]
 
     def run_at(self, op: Op, inputs: Sequence[tf.Tensor], shape: Shape, span: Span) -> tf.Tensor:
         made = self._next(positions.RULES[self._lowered.node(op).op], inputs, shape, span)
@@ -215,16 +246,15 @@ class _Kit:
         )
         return self.reshape(made, tuple(array.shape))
 
-    def neutral(self, shape: Shape, dtype: str, combine: Combine) -> tf.Tensor:
+    def full(self, shape: Shape, dtype: str, value: float) -> tf.Tensor:
         kind = tf.as_dtype(dtype)
-        value = _neutral(kind, combine)
+        own = tf.constant(value, kind)
         if self._xla:
-            other = tf.cast(tf.equal(value, tf.zeros_like(value)), kind)
-            return tf.fill(shape, tf.where(self._never, other, value))
-        if combine in ("sum", "mean") and kind in _EMPTY:
+            return tf.fill(shape, tf.where(self._never, tf.cast(not value, kind), own))
+        if value == 0 and kind in _EMPTY:
             # The runtime would fold a Fill into a constant, which the first slice has to copy.
             return tf.raw_ops.Empty(shape=shape, dtype=kind, init=True)
-        return tf.fill(shape, value)
+        return tf.fill(shape, own)
 
     def combine(self, total: tf.Tensor, part: tf.Tensor, combine: Combine) -> tf.Tensor:
         combined = (_COMBINE_FLAGS if total.dtype.is_bool else _COMBINE)[combine]
@@ -258,15 +288,6 @@ class _Kit:
         if self._previous:
             self._previous = [made]
         return made
-
-
-def _neutral(kind: tf.DType, combine: Combine) -> tf.Tensor:
-    if combine in ("sum", "mean"):
-        return tf.zeros((), kind)
-    if kind.is_bool:
-        return tf.constant(combine == "min")
-    limits = (-math.inf, math.inf) if kind.is_floating else (kind.min, kind.max)
-    return tf.constant(limits[combine == "min"], kind)
 
 
 def _unit(axis: int, rank: int) -> list[int]:

@@ -14,7 +14,7 @@ from lowtide.backends.tensorflow.capture.prepare import Prepared, prepare
 from lowtide.backends.tensorflow.checkpoint.generators import without_python_draws
 from lowtide.backends.tensorflow.checkpoint.running_totals import add_to, pace, totals_for
 from lowtide.backends.tensorflow.emit.rehearsal import rehearse
-from lowtide.backends.tensorflow.emit.slices import with_slices
+from lowtide.backends.tensorflow.emit.slices import draw_scratch, with_slices
 from lowtide.backends.tensorflow.graphdef import custom_gradients
 from lowtide.backends.tensorflow.graphdef.custom_gradients import Gradient, is_real
 from lowtide.backends.tensorflow.graphdef.effects import Effect, effects_in
@@ -99,7 +99,8 @@ class JointTrace:
         )
 
     def sliceable(self) -> Sliceable:
-        return Sliceable(self._unsplit.graph, self._rates, cotangents=self._arrivals)
+        graph = self._unsplit.graph
+        return Sliceable(graph, self._rates, cotangents=self._arrivals, draw_scratch=draw_scratch)
 
     def sliced(self, graph: Graph) -> "JointTrace":
         joint = copy.copy(self)
@@ -114,8 +115,7 @@ class JointTrace:
         plain = split(plain, plain.outputs[:count], arrivals, lambda _: True).graph
         self.graph = replace(self._split.graph, original=plain)
         self._lowered = replace(lowered, graph=self.graph)
-        roots = {self.graph.root[value] for value in self._split.kept}.difference(self.graph.inputs)
-        self.kept_bytes = sum(self.graph.footprint[root] for root in roots)
+        self.kept_bytes = self.graph.bytes_made(self._split.kept)
 
     def _prepare(self, cotangents: list[tf.Tensor], call: Call, may_slice: bool) -> Prepared:
         """Lower the joint graph, with the sizes that depend on the data as `call` has them."""

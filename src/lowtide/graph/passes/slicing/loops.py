@@ -111,17 +111,11 @@ def _is_worthwhile(survey: Survey, family: list[_Body]) -> bool:
 
 def _pays(survey: Survey, body: _Body) -> bool:
     """Whether a loop needs clearly less than its operations would, run whole and one at a time."""
-    graph = survey.graph
-
-    def size(values: Iterable[int]) -> int:
-        roots = {graph.root[value] for value in values}
-        return sum(graph.footprint[root] for root in roots if graph.producer[root] >= 0)
-
-    traced = (run for run in body.runs if run.op >= 0)
+    graph, traced = survey.graph, (run for run in body.runs if run.op >= 0)
     parts = ((*run.inputs, *run.outputs) for run in traced)
-    neediest = max(size(part.value for part in each if part.factor) for each in parts)
+    neediest = max(graph.bytes_made(part.value for part in each if part.factor) for each in parts)
     made = sum(graph.values[part.value].size for part in body.results)
-    return size(body.inputs) + made <= _PAYS * neediest
+    return graph.bytes_made(body.inputs) + made <= _PAYS * neediest
 
 
 def _may_repeat(survey: Survey, body: _Body, recompute: bool | Literal["cheap"]) -> bool:
