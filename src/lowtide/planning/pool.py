@@ -164,7 +164,8 @@ class _Pool:
         for name, size in allocations:
             if size > 0:
                 chunks[name] = self.take(size)
-                peak = max(peak, self.used)
+                if self.used > peak:
+                    peak = self.used
             elif name in chunks:
                 self._give_back(*chunks.pop(name))
             else:  # a variable's first buffer, replaced by a copy
@@ -172,12 +173,13 @@ class _Pool:
         return peak
 
     def take(self, request: int) -> Chunk:
-        if not self.free or self.free[-1][0] < request:
+        free = self.free
+        while (place := bisect_left(free, (request, 0))) == len(free):
             self._grow(request)
-        size, start = self.free[bisect_left(self.free, (request, 0))]
-        self._unlist(size, start)
-        if size >= min(2 * request, request + ALWAYS_SPLIT):
-            self._list(size - request, start + request)
+        size, start = free.pop(place)
+        del self.free_from[start], self.free_until[start + size]
+        if (rest := size - request) >= request or rest >= ALWAYS_SPLIT:
+            self._list(rest, start + request)
             size = request
         self.used += size
         return size, start
