@@ -153,6 +153,25 @@ def test_slices_go_through_crops_picks_diagonals_and_pointwise_convolutions(redu
     assert_same(lowtide.function(step, "min")(x), step(x), 1e-5)
 
 
+@pytest.mark.sample
+@pytest.mark.parametrize("pool", ["points", "everything", "windows"])
+def test_a_maximum_keeps_its_gradient_although_slices_round_differently(pool):
+    weights = numbers(4, 128), numbers(128, 777) / 8
+
+    def block(x):
+        features = keras.ops.matmul(keras.ops.relu(keras.ops.matmul(x, weights[0])), weights[1])
+        if pool == "windows":
+            peaks = keras.ops.max_pool(features[:, None], (1, 143), (1, 143))
+        else:
+            peaks = keras.ops.max(features, 1 if pool == "points" else None, keepdims=True)
+        return keras.ops.sin(peaks - keras.ops.mean(peaks) / 2)
+
+    step = fw.with_gradients(block, transform=lambda step: step)
+    x = fw.constant(numbers(3, 1001, 4))
+    assert_same(lowtide.function(step, "min")(x), step(x), 1e-4)
+    assert pool == "everything" or lowtide.explain(step, x, budget="min").sliced
+
+
 def test_a_checkpoint_slices_both_of_its_halves(capsys):
     x, planned = fw.constant(POINTS), lowtide.checkpoint(closeness, "6MB")
     assert_same(fw.with_gradients(planned)(x), fw.with_gradients(closeness)(x))

@@ -1,5 +1,8 @@
 """The slicing pass, on programs of NumPy operations."""
 
+import itertools
+from functools import partial
+
 import numpy as np
 import pytest
 from array_programs import Program, attention, random_step
@@ -92,6 +95,36 @@ def test_a_loop_goes_on_through_a_crop_and_the_pad_that_undoes_it():
     (op,) = loops_in(graph)
     assert (op.loop.length, largest_made(graph)) == (600, 4 * 256 * 8)
     assert_same_results(p, Pricer(step).counted(graph, lambda _: 7))
+
+
+def pooled_points(p, axes, compare):
+    """Add two layers for each point, a maximum over some axes, and a weight's gradient."""
+    points = p.input(4, 512, 3)
+    hidden = p.each(np.tanh, p.einsum("bpi,ih->bph", points, p.input(3, 64)))
+    peaks = features = p.einsum("bph,hf->bpf", hidden, p.input(64, 512))
+    for axis in axes:
+        peaks = p.reduce("max", peaks, axis)
+    upstream = p.each(np.multiply, compare(features, peaks), p.unknown(peaks), backward=True)
+    of_hidden = p.einsum("bpf,hf->bph", p.each(np.multiply, upstream, features), p.input(64, 512))
+    return p.einsum("bpi,bph->ih", points, p.each(np.multiply, of_hidden, hidden))
+
+
+@pytest.mark.parametrize("is_mask", [True, False])
+@pytest.mark.parametrize("axes", [(1,), (2,), (0, 1, 2)])
+def test_a_maximum_is_sought_in_the_very_tensor_that_it_came_from(axes, is_mask):
+    p = Program()
+    step = p.step(pooled_points(p, axes, partial(p.each, np.equal) if is_mask else p.unpooled))
+    for graph in ever_more_sliced(step.graph):
+        counts = itertools.count(2)  # so that each loop rounds in its own way
+        assert_same_results(p, Pricer(step).counted(graph, lambda _, counts=counts: next(counts)))
+
+
+def test_a_loop_is_made_anew_to_take_in_smaller_tensors_around_it():
+    p = Program()
+    step = p.step(pooled_points(p, (1,), partial(p.each, np.equal)))
+    first, second = ever_more_sliced(step.graph)
+    assert largest_made(first) == 4 * 512 * 64 * 8
+    assert largest_made(second) == 4 * 512 * 512 // 8  # where the maxima lie, in bits
 
 
 @pytest.mark.parametrize("recompute", [False, "cheap"])

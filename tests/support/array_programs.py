@@ -71,9 +71,18 @@ class Program:
         made = np.einsum(equation, *map(np.zeros, shapes)).shape
         sizes = dict(zip(filter(str.isalpha, equation), sum(shapes, ()), strict=False))
         work, labels = Work(2 * math.prod(sizes.values())), axes.einsum(equation, shapes, made)
-        return self.op(
-            equation, "product", labels, lambda _, *x: np.einsum(equation, *x), inputs, work=work
-        )
+
+        def kernel(_, *given):
+            """Round in a way that depends on the shape, as real kernels do."""
+            result = np.einsum(equation, *given)
+            return result * (1 + 1e-15 * (hash(result.shape) % 997))
+
+        return self.op(equation, "product", labels, kernel, inputs, work=work)
+
+    def unpooled(self, x, peaks):
+        """Mark the elements of `x` that equal `peaks`, in an operation that returns no mask."""
+        labels = axes.elementwise((self.shape(x), self.shape(peaks)), self.shape(x))
+        return self.op("unpool", "match", labels, lambda _, x, y: 1.0 * (x == y), [x, peaks])
 
     def reduce(self, how, x, axis, keep=True):
         labels = axes.reduction(len(self.shape(x)), (axis,), keep, how)
@@ -260,6 +269,10 @@ def random_step(seed):
             large.append(p.triangle(x))
         elif kind in (12, 13):
             shift(x, axis)
+        elif kind == 14:
+            peaks = p.reduce("max", x, axis)
+            hits = rng.choice([p.unpooled, lambda *pair: p.each(np.equal, *pair)])(x, peaks)
+            large.append(p.each(np.multiply, hits, p.unknown(p.each(np.sin, peaks))))
 
     def shift(x, axis):
         """Crop a row, work on the rest, and pad it again at either end. Or do the reverse."""
@@ -272,6 +285,6 @@ def random_step(seed):
         large.append(p.bordered(x, axis, *(-sign * rows for rows in rng.choice(ends))))
 
     for _ in range(rng.randint(3, 25)):
-        add(rng.randrange(14), any_of(large), rng.randrange(3))
+        add(rng.randrange(15), any_of(large), rng.randrange(3))
     results += [p.reduce("sum", large[-1], rng.randrange(3)), small[-1], any_of(small + large)]
     return p, p.step(*dict.fromkeys(results), cotangents=[cotangent][: seed % 2])

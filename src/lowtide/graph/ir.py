@@ -243,6 +243,17 @@ class Graph:
         return sum(op.cost for op in self.ops)
 
     @cached_property
+    def neediest(self) -> int:
+        """The most bytes in the inputs and results of one operation. No plan adds less."""
+
+        def needs(op: Op) -> int:
+            held = self.bytes_made(op.inputs)
+            new = self.bytes_made((*op.inputs, *op.outputs)) - held
+            return max(held, new) if op.reuses else held + new
+
+        return max(map(needs, self.ops), default=0)
+
+    @cached_property
     def large(self) -> list[bool]:
         """For each value, whether its memory is worth planning for."""
         sizes = sorted(self.footprint[value] for op in self.ops for value in op.outputs)

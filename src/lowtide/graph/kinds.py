@@ -24,6 +24,7 @@ Kind = Literal[
     "pack",  # a mask into bits, along its last axis
     "unpack",
     "gather",
+    "match",  # looks in one input for the elements of another, as max pooling's gradient may
     "product",  # a matrix product, a convolution, or a kernel that is built on them
     "collective",  # a transfer between devices
     "call",  # a loop, a branch or a function that may hold products
@@ -67,6 +68,7 @@ TRAITS: dict[Kind, Traits] = {
     "pack": Traits("end"),
     "unpack": Traits("expensive"),
     "gather": Traits(reads="part"),
+    "match": Traits(),
     "product": Traits(heavy=True),
     "collective": Traits(heavy=True),
     "call": Traits(heavy=True),

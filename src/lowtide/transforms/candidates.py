@@ -18,7 +18,6 @@ from lowtide.errors import BudgetError
 from lowtide.notices import Warner
 from lowtide.planning.ladder import Plan
 from lowtide.planning.loops import MOST_REPEATS
-from lowtide.planning.slicing.search import neediest
 from lowtide.reports.floor import refusal
 from lowtide.transforms.context import levels, traced_with
 from lowtide.transforms.decision import Decision, lowered_to, planner_for
@@ -167,7 +166,7 @@ class _Forms:
         To find that out from a compiler would take longer than all the rest.
         """
         graph, limit = self._traced.whole.graph, self._limit
-        if limit is None or limit >= min(self._plain.likely, graph.resident + 2 * neediest(graph)):
+        if limit is None or limit >= min(self._plain.likely, graph.resident + 2 * graph.neediest):
             return False
         return plan_within(self._first.planner, limit) is None
 

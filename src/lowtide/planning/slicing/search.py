@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import tee
 from typing import Generic, Protocol, TypeVar
 
-from lowtide.graph import Graph, Op
+from lowtide.graph import Graph
 from lowtide.graph.passes.slicing import SMALLEST_BYTES, ever_more_sliced
 from lowtide.graph.passes.slicing.masks import BITS, masks_in
 from lowtide.planning.ladder import Plan
@@ -126,7 +126,9 @@ class SliceSearch(Generic[T]):
         # Its prices are its own, so that the minimum does not depend on what was tried before.
         pricer, best, lowest = Pricer(self._step), None, math.inf
         for graph in self._each_level(redraw=True):
-            room = max(neediest(graph) // 2, graph.resident // _NOT_WORTH_BYTES)
+            room = max(graph.neediest // 2, graph.resident // _NOT_WORTH_BYTES)
+            # If one loop cannot get down to that, thin slices in the others would gain nothing.
+            room = max(room, *(op.scratch // 2 for op in pricer.within(graph, room).ops if op.loop))
             form = self._form(pricer, graph, room)
             added = form.planner.lowest_peak() - graph.resident
             if added > CLEARLY_LESS * lowest:
@@ -184,7 +186,7 @@ class SliceSearch(Generic[T]):
                 if counts in tried:
                     continue
                 tried.add(counts)
-                if neediest(planner.graph) > spare or planner.graph.cost > cost:
+                if planner.graph.neediest > spare or planner.graph.cost > cost:
                     break
                 if (plan := planner.within(limit)) is None:
                     if best or planner.lowest_peak() - limit >= form.room:
@@ -207,14 +209,3 @@ class SliceSearch(Generic[T]):
         """Yield the levels. Each is worked out once, and only if it is asked for."""
         self._levels[redraw], levels = tee(self._levels[redraw])
         return levels
-
-
-def neediest(graph: Graph) -> int:
-    """Return the most bytes in the inputs and results of one operation. No plan adds less."""
-
-    def needs(op: Op) -> int:
-        held = graph.bytes_made(op.inputs)
-        new = graph.bytes_made((*op.inputs, *op.outputs)) - held
-        return max(held, new) if op.reuses else held + new
-
-    return max(map(needs, graph.ops), default=0)

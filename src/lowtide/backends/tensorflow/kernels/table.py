@@ -32,6 +32,8 @@ _KINDS = by_name(
         "softmax": "LogSoftmax Softmax SoftmaxCrossEntropyWithLogits "
         "SparseSoftmaxCrossEntropyWithLogits",
         "concat": "ConcatV2",
+        "match": "MaxPool3DGrad MaxPool3DGradGrad MaxPoolGrad MaxPoolGradGrad MaxPoolGradGradV2 "
+        "MaxPoolGradV2",
     }
 )
 _ELEMENT_BY_ELEMENT = ("elementwise", "sum", "division", "transcendental")

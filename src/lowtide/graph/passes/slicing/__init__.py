@@ -10,7 +10,8 @@ a chunked loss. MAGIS (Chen et al., 2024) also combines slicing with recomputati
    makes its slices of the large tensors again. That is all there is to the backward pass.
 3. `loops` turns the regions that pay into one operation each.
 
-Before that, `masks` may pack random masks into bits.
+Before that, `masks` may pack random masks into bits. Afterwards `ties` checks that no comparison
+depends on how a copy rounds. If one does, the pass starts again and makes no such copy.
 
 The loops that come out have one row in each slice, and no cost. `planning.slicing` gives them both.
 """
@@ -23,14 +24,16 @@ from typing import Literal
 
 from lowtide.graph.ir import Graph
 from lowtide.graph.passes.slicing.loops import with_loops
-from lowtide.graph.passes.slicing.masks import left_whole, masks_in, with_bits
+from lowtide.graph.passes.slicing.masks import is_packable, left_whole, masks_in, with_bits
 from lowtide.graph.passes.slicing.regions import regions_in
 from lowtide.graph.passes.slicing.survey import Survey, made_values
+from lowtide.graph.passes.slicing.ties import broken_ties
 
 SMALLEST_BYTES = 2**20
 """A loop's overhead would outweigh the work on a smaller tensor."""
 
 _RANGE = 64  # tensors this many times smaller than the largest no longer set the peak
+_WORTH_STARTING_OVER = 0.75  # of what the neediest operation takes with the loops as they are
 
 
 def ever_more_sliced(
@@ -47,32 +50,59 @@ def ever_more_sliced(
     """
     values = [graph.values[value] for value in made_values(graph)]
     counts = {math.prod(value.shape) for value in values if value.size >= SMALLEST_BYTES}
-    graph, least = _without_idle_waits(graph), math.inf
+    whole = graph = _without_idle_waits(graph)
+    least = math.inf
     for count in sorted(counts, reverse=True):
         if count >= least or count * _RANGE < max(counts):
             continue
         least = count / 2  # a gated unit has tensors of two sizes
-        masks = {each.value for each in masks_in(graph, least) if not (redraw and each.is_keyed)}
-        if sliced := _sliced(graph, least, masks, recompute, cotangents):
+        sliced = _sliced(graph, least, recompute, cotangents, redraw)
+        if _has_large_tensors_at_loops(graph, least):
+            # A loop cannot grow, so only one that is made anew can take those tensors in.
+            anew = _sliced(whole, least, recompute, cotangents, redraw)
+            if anew and anew.neediest <= _WORTH_STARTING_OVER * (sliced or graph).neediest:
+                sliced = anew
+        if sliced:
             graph = sliced
             yield graph
+
+
+def _has_large_tensors_at_loops(graph: Graph, least: float) -> bool:
+    values = (value for op in graph.ops if op.loop for value in (*op.inputs, *op.outputs))
+    return any(
+        graph.bytes_made([value]) and math.prod(graph.values[value].shape) >= least
+        for value in values
+    )
 
 
 def _sliced(
     graph: Graph,
     least: float,
-    masks: set[int],
     recompute: bool | Literal["cheap"],
     cotangents: Sequence[int],
+    redraw: bool,
 ) -> Graph | None:
-    """Slice the tensors of `least` elements or more, and pack the `masks` that only loops use."""
+    """Slice the tensors of `least` elements or more, and pack the masks that only loops use."""
+    masks = {each.value for each in masks_in(graph, least) if not (redraw and each.is_keyed)}
+    once: set[int] = set()
     while True:
         packed = with_bits(graph, masks) if masks else graph
-        survey = Survey(packed, least, cotangents)
-        sliced = with_loops(survey, regions_in(survey), recompute)
-        if not (sliced and (whole := left_whole(sliced, packed))):
+        survey = Survey(packed, least, cotangents, once)
+        if (sliced := with_loops(survey, regions_in(survey), recompute)) is None:
+            return None
+        if whole := left_whole(sliced, packed):
+            masks -= whole
+        elif ties := list(broken_ties(sliced)):
+            # It is cheaper to keep a comparison's result than its operands, so that is tried first.
+            comparisons = {tie.comparison for tie in ties} - once
+            more = comparisons or {source for tie in ties for source in tie.repeated} - once
+            if not more:
+                return None
+            once |= more
+            made = (op.outputs[0] for op in graph.ops if op.source in comparisons)
+            masks.update(value for value in made if is_packable(graph.values[value], least))
+        else:
             return sliced
-        masks = masks - whole
 
 
 def _without_idle_waits(graph: Graph) -> Graph:

@@ -34,10 +34,14 @@ def masks_in(graph: Graph, least: float) -> Iterator[Mask]:
             keyed[op.outputs[0]] = op.axes is not None and not op.effect
         elif op.axes and not (op.heavy or op.backward) and large and set(large) <= keyed.keys():
             made = op.outputs[0]
-            keyed[made], value = all(keyed[each] for each in large), graph.values[made]
-            is_mask = value.dtype == "bool" and math.prod(value.shape) >= least
-            if is_mask and made in awaited and value.shape[-1] >= BITS:
+            keyed[made] = all(keyed[each] for each in large)
+            if made in awaited and is_packable(graph.values[made], least):
                 yield Mask(made, keyed[made])
+
+
+def is_packable(value: Value, least: float) -> bool:
+    """Whether a value is a mask of `least` elements or more, whose rows fill a byte."""
+    return value.dtype == "bool" and math.prod(value.shape) >= least and value.shape[-1] >= BITS
 
 
 def with_bits(graph: Graph, masks: Collection[int]) -> Graph:

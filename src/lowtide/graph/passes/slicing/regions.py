@@ -146,7 +146,7 @@ class _Grower:
             for part in run.inputs:
                 if part in region.slices or part in added.slices:
                     continue
-                if maker := self._maker(added, part):
+                if maker := self._maker(added, part, run):
                     added.slices[part] = maker[0]
                     waiting.append(maker)
                 else:
@@ -173,6 +173,8 @@ class _Grower:
         return is_large and not self._graph.ops[run.op].heavy and self._may_copy(run.op)
 
     def _may_copy(self, index: int) -> bool:
+        if self._survey.runs_once[index]:
+            return False
         is_generated = self._survey.generated[self._graph.ops[index].outputs[0]]
         return is_generated or self._copies[index] < _MOST_COPIES
 
@@ -185,7 +187,7 @@ class _Grower:
         region.bits |= survey.bit[index]
         return True
 
-    def _maker(self, region: Region, part: Part) -> tuple[Run, bool] | None:
+    def _maker(self, region: Region, part: Part, user: Run) -> tuple[Run, bool] | None:
         """Say how a region makes a part, and whether it owns that run. None if it is an input."""
         survey, value = self._survey, part.value
         index = self._graph.producer[value]
@@ -206,11 +208,18 @@ class _Grower:
                 return Run(BROADCAST, (Part(value, None, uniform),), (part,)), False
             elif survey.large[value] and self._may_own(region, index):
                 return run, True
-            elif (survey.large[value] or survey.generated[value]) and self._may_copy(index):
+            elif self._is_worth_copying(value, user) and self._may_copy(index):
                 return run, False
         if axes := uniform - {part.factor.axis}:
             return Run(BROADCAST, (Part(value, part.factor, axes),), (part,)), False
         return Run(TAKE, (Part(value),), (part,)), False
+
+    def _is_worth_copying(self, value: int, user: Run) -> bool:
+        survey, op = self._survey, self._graph.ops[self._graph.producer[value]]
+        # The elements that a match looks for have to come from the copy in which it looks.
+        is_match = user.op >= 0 and self._graph.ops[user.op].kind == "match"
+        is_sought = is_match and user.inputs[0].value in op.inputs
+        return survey.large[value] or survey.generated[value] or is_sought
 
     def _narrowed(self, part: Part) -> Run:
         """Make a value with one element along some axes. An iota's slices come from that."""

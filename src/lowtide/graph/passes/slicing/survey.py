@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from functools import cache, cached_property
 from itertools import combinations_with_replacement
 from typing import NamedTuple
@@ -30,10 +30,20 @@ def made_values(graph: Graph) -> Iterator[int]:
 
 
 class Survey:
-    """A graph in which the tensors with `least` elements or more count as large."""
+    """A graph in which the tensors with `least` elements or more count as large.
 
-    def __init__(self, graph: Graph, least: float, cotangents: Sequence[int] = ()) -> None:
+    `once` has the `source` of each operation that no loop may copy.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        least: float,
+        cotangents: Sequence[int] = (),
+        once: Set[int] = frozenset(),
+    ) -> None:
         self.graph = graph
+        self.runs_once = [op.kind == "pack" or op.source in once for op in graph.ops]
         self.large = [
             graph.producer[root] >= 0 and math.prod(value.shape) >= least
             for value, root in zip(graph.values, graph.root, strict=True)
@@ -105,7 +115,7 @@ class Survey:
         sources = [frozenset([value]) for value in range(len(graph.values))]
         generated = [False] * len(graph.values)
         for index, op in enumerate(graph.ops):
-            if op.heavy or op.kind == "pack" or not self.sliceable[index]:
+            if op.heavy or self.runs_once[index] or not self.sliceable[index]:
                 continue
             if self.touches_large[index] and not self.large[op.outputs[0]]:
                 continue  # it reduces a large tensor, which is a region's own work
