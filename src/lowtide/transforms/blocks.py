@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 
 from lowtide.backends.protocol import Backend
+from lowtide.backends.protocol.blocks import PlanFor
 from lowtide.graph import Graph
 from lowtide.notices import Warner
 from lowtide.planning.ladder import Plan
@@ -20,7 +22,7 @@ from lowtide.transforms.floors import estimated_slicing
 from lowtide.transforms.options import Options
 
 
-@dataclass
+@dataclass(frozen=True)
 class BlockPlanning:
     """Plans a block's graph. The budget is what the block adds.
 
@@ -31,25 +33,24 @@ class BlockPlanning:
     options: Options
     warn: Warner
     strict: bool = True
-    _slicing: Slicing | None = field(default=None, init=False)
 
     def form(
         self, whole: Segmenter, step: Sliceable, sliced: Callable[[Graph], Segmenter]
-    ) -> Segmenter:
+    ) -> tuple[Segmenter, PlanFor]:
         planner, kind = self._planner(whole.graph), self.options.budget.kind
-        self._slicing = estimated_slicing(step, sliced, planner, self.options.split)
+        plan = partial(self._plan, estimated_slicing(step, sliced, planner, self.options.split))
         if kind == "none" or not self.options.split:
-            return whole
+            return whole, plan
         limit = None if kind == "min" else self._limit(planner)
         found = SliceSearch(step, sliced, planner, lambda form: form.refine(None, 0)).better(limit)
-        return found.trace if found else whole
+        return (found.trace if found else whole), plan
 
-    def plan(self, graph: Graph) -> tuple[Plan, int]:
+    def _plan(self, slicing: Slicing, graph: Graph) -> tuple[Plan, int]:
         planner, outside = self._planner(graph), graph.resident
         limit = self._limit(planner)
         plan = plan_within(planner, limit) or smallest_plan(planner)
         if self.strict and plan.peak > limit:
-            raise budget_error(planner, limit, plan.peak, outside, slicing=self._slicing)
+            raise budget_error(planner, limit, plan.peak, outside, slicing=slicing)
         check_swap_room(plan, self.options.swap)
         warn_of_idle_requests(self.warn, planner, plan)
         if self.strict:

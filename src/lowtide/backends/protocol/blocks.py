@@ -8,17 +8,17 @@ from lowtide.planning.ladder import Plan
 from lowtide.planning.segments import Segmenter
 from lowtide.planning.slicing.pricing import Sliceable
 
+PlanFor = Callable[[Graph], tuple[Plan, int]]
+"""Returns a plan, and the bytes that it is to stay within."""
+
 
 class Planning(Protocol):
     """Keeps a block to its budget."""
 
     def form(
         self, whole: Segmenter, step: Sliceable, sliced: Callable[[Graph], Segmenter]
-    ) -> Segmenter:
+    ) -> tuple[Segmenter, PlanFor]:
         """Choose between a block as it was traced, and what `sliced` makes of a sliced graph."""
-
-    def plan(self, graph: Graph) -> tuple[Plan, int]:
-        """Return a plan, and the bytes that it is to stay within."""
 
 
 class Blocks(Protocol):

@@ -123,10 +123,10 @@ class _JointPlan:
         whole = self._segmenter(graph, None)
         whole.refine(None, 0)
         step = Sliceable(graph, rates, partial(fused, bandwidth=rates.bandwidth), cotangents)
-        segmenter = planning.form(whole, step, partial(self._segmenter, plain=whole.graph))
+        segmenter, plan = planning.form(whole, step, partial(self._segmenter, plain=whole.graph))
         self._graph, self._flat = segmenter.unfused, self._flats[segmenter]
         segmenter.refine(None, 0)
-        while segmenter.refine(*(chosen := planning.plan(segmenter.graph))):
+        while segmenter.refine(*(chosen := plan(segmenter.graph))):
             pass
         if self._swap == HOST:
             check_host_room(chosen[0].simulation.written)
