@@ -172,6 +172,31 @@ def test_a_maximum_keeps_its_gradient_although_slices_round_differently(pool):
     assert pool == "everything" or lowtide.explain(step, x, budget="min").sliced
 
 
+def entropy_of_rescaled(table):
+    low = keras.ops.min(table, 1, keepdims=True)
+    rescaled = (table - low) / (keras.ops.max(table, 1, keepdims=True) - low)
+    shares = rescaled / keras.ops.sum(rescaled, 0, keepdims=True)
+    return shares * keras.ops.log(shares + 1e-12)
+
+
+def winners(table):
+    threshold = keras.ops.stop_gradient(keras.ops.top_k(table, 9)[0][:, -1:])
+    totals = keras.ops.sum(keras.ops.relu(table - threshold), 1)
+    return keras.ops.sin(totals - keras.ops.mean(totals))
+
+
+@pytest.mark.sample
+@pytest.mark.parametrize("use", [entropy_of_rescaled, winners])
+def test_an_element_minus_itself_stays_zero(use):
+    keys = numbers(67, 1001) / 8
+    step = fw.with_gradients(
+        lambda x: keras.ops.mean(use(keras.ops.matmul(x, keys))), transform=lambda step: step
+    )
+    x = fw.constant(numbers(777, 67))
+    found, expected = lowtide.function(step, "min")(x)[1], step(x)[1]
+    assert np.linalg.norm(found - expected) <= 1e-3 * np.linalg.norm(expected)
+
+
 def test_a_checkpoint_slices_both_of_its_halves(capsys):
     x, planned = fw.constant(POINTS), lowtide.checkpoint(closeness, "6MB")
     assert_same(fw.with_gradients(planned)(x), fw.with_gradients(closeness)(x))

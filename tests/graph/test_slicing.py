@@ -1,7 +1,6 @@
 """The slicing pass, on programs of NumPy operations."""
 
 import itertools
-from functools import partial
 
 import numpy as np
 import pytest
@@ -109,19 +108,36 @@ def pooled_points(p, axes, compare):
     return p.einsum("bpi,bph->ih", points, p.each(np.multiply, of_hidden, hidden))
 
 
-@pytest.mark.parametrize("is_mask", [True, False])
+@pytest.mark.parametrize("compare", ["equal", "unpooled", "sign_of_gap"])
 @pytest.mark.parametrize("axes", [(1,), (2,), (0, 1, 2)])
-def test_a_maximum_is_sought_in_the_very_tensor_that_it_came_from(axes, is_mask):
+def test_a_maximum_is_sought_in_the_very_tensor_that_it_came_from(axes, compare):
     p = Program()
-    step = p.step(pooled_points(p, axes, partial(p.each, np.equal) if is_mask else p.unpooled))
+    step = p.step(pooled_points(p, axes, getattr(p, compare)))
     for graph in ever_more_sliced(step.graph):
         counts = itertools.count(2)  # so that each loop rounds in its own way
         assert_same_results(p, Pricer(step).counted(graph, lambda _, counts=counts: next(counts)))
 
 
+def test_a_later_loop_finds_its_own_maximum_and_so_keeps_no_tensor():
+    p = Program()
+    graph = next(ever_more_sliced(p.step(pooled_points(p, (2,), p.sign_of_gap)).graph))
+    assert largest_made(graph) == 4 * 512 * 64 * 8  # the hidden layer
+
+
+def test_an_element_that_a_weighted_sum_picks_does_not_exceed_itself():
+    p = Program()
+    scores = p.einsum("qd,kd->qk", p.input(512, 4), p.input(512, 4))
+    weights = p.each(np.equal, p.cumsum(p.ones(512, 512), 0), p.cumsum(p.ones(512, 512), 1))
+    own = p.reduce("sum", p.each(np.multiply, scores, weights), 1)
+    above = p.each(np.greater, scores, p.unknown(p.unknown(own)))
+    step = p.step(p.reduce("sum", p.each(np.multiply, above, scores), 1))
+    counts, (graph,) = itertools.count(2), ever_more_sliced(step.graph)
+    assert_same_results(p, Pricer(step).counted(graph, lambda _: next(counts)))
+
+
 def test_a_loop_is_made_anew_to_take_in_smaller_tensors_around_it():
     p = Program()
-    step = p.step(pooled_points(p, (1,), partial(p.each, np.equal)))
+    step = p.step(pooled_points(p, (1,), p.equal))
     first, second = ever_more_sliced(step.graph)
     assert largest_made(first) == 4 * 512 * 64 * 8
     assert largest_made(second) == 4 * 512 * 512 // 8  # where the maxima lie, in bits

@@ -11,6 +11,7 @@ from lowtide.runtime.slices import run_in_slices
 
 _REDUCE = {"sum": np.sum, "mean": np.mean, "max": np.max, "min": np.min}
 _COMBINE = {"sum": np.add, "mean": np.add, "max": np.maximum, "min": np.minimum}
+_SMOOTH = np.add, np.subtract, np.multiply, np.sin, np.tanh, np.exp
 _PADDING = 3
 
 
@@ -64,6 +65,7 @@ class Program:
     def each(self, fn, *inputs, **fields):
         shapes = tuple(map(self.shape, inputs))
         labels = axes.elementwise(shapes, np.broadcast_shapes(*shapes))
+        fields["smooth"] = fn in _SMOOTH
         return self.op(fn.__name__, "elementwise", labels, lambda _, *x: fn(*x), inputs, **fields)
 
     def einsum(self, equation, *inputs):
@@ -78,6 +80,12 @@ class Program:
             return result * (1 + 1e-15 * (hash(result.shape) % 997))
 
         return self.op(equation, "product", labels, kernel, inputs, work=work)
+
+    def equal(self, x, peaks):
+        return self.each(np.equal, x, peaks)
+
+    def sign_of_gap(self, x, peaks):
+        return self.each(np.sign, self.each(np.subtract, x, peaks))
 
     def unpooled(self, x, peaks):
         """Mark the elements of `x` that equal `peaks`, in an operation that returns no mask."""
@@ -271,7 +279,7 @@ def random_step(seed):
             shift(x, axis)
         elif kind == 14:
             peaks = p.reduce("max", x, axis)
-            hits = rng.choice([p.unpooled, lambda *pair: p.each(np.equal, *pair)])(x, peaks)
+            hits = rng.choice([p.unpooled, p.equal, p.sign_of_gap])(x, peaks)
             large.append(p.each(np.multiply, hits, p.unknown(p.each(np.sin, peaks))))
 
     def shift(x, axis):

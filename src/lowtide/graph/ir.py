@@ -73,6 +73,11 @@ class Op:
     work: Work = Work()  # noqa: RUF009 (it is immutable)
     axes: Axes | None = None
     """None if it cannot run in slices."""
+    smooth: bool = False
+    """For work on single elements: whether a small change in an input is always one in the result.
+
+    A comparison is not smooth, and neither is a logarithm, which has an edge at zero.
+    """
     axis: int = 0
     """Of a concatenation. It counts from the end only if the shapes are estimates."""
     backward: bool = False

@@ -30,8 +30,11 @@ class Sliceable:
     """Groups a graph's operations as the step's compiler would. It may not look up a `source`."""
     cotangents: Sequence[int] = ()
     """The inputs that arrive only after the forward pass, if that is a program of its own."""
-    draw_scratch: Callable[[Piece, int], int] = lambda piece, rows: 0
-    """The bytes that the backend's kit holds beside a slice of a draw, given its rows."""
+    kit_scratch: Callable[[Op, SliceLoop], int] = lambda op, loop: 0
+    """The bytes that the backend's kit adds to run an operation on a slice, as it may for a draw.
+
+    It may not look up a `source`.
+    """
 
 
 class Price(NamedTuple):
@@ -158,7 +161,7 @@ def _body(loop: SliceLoop, step: Sliceable) -> Graph:
             traffic=int(work.traffic * share),
             launches=work.launches + stretches,
         )
-        scratch = scratch_of(op) + (step.draw_scratch(made, loop.rows) if is_draw else 0)
+        scratch = scratch_of(op) + step.kit_scratch(op, loop)
         part = replace(op, work=work, scratch=scratch)
         correction = 1 if op.source == MADE else op.cost / time_of(op, wholes)
         return replace(part, cost=correction * time_of(part, values))

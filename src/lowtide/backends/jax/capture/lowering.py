@@ -15,7 +15,7 @@ from lowtide.backends.jax.capture.slices import loop_equation
 from lowtide.backends.jax.jaxpr.equations import Equation, Flat, size_of, value_of
 from lowtide.backends.jax.kernels.axes import axes_of
 from lowtide.backends.jax.kernels.pricing import seconds, work_of
-from lowtide.backends.jax.kernels.table import kind_of
+from lowtide.backends.jax.kernels.table import SMOOTH, kind_of
 from lowtide.backends.jax.kernels.workspace import SLACK
 from lowtide.backends.protocol import CUT
 from lowtide.graph import MADE, Allocator, Graph, Op
@@ -65,6 +65,7 @@ def lower(flat: Flat, compiler: Compiler) -> Graph:
                 kind=_kind(equation),
                 work=work_of(eqn, rates),
                 axes=_axes(equation),
+                smooth=eqn.primitive.name in SMOOTH,
                 axis=eqn.params["dimension"] if eqn.primitive.name == "concatenate" else 0,
                 backward=is_backward,
                 source=index,

@@ -25,6 +25,12 @@ _KINDS = by_name(
         "gather": "dynamic_slice gather",
     }
 )
+_SMOOTH = (
+    "abs add add_any clamp convert_element_type cos erf erfc exp exp2 expm1 fma logistic max min "
+    "mul neg one_minus_square select_n sin square sub tanh"
+)
+SMOOTH = frozenset(_SMOOTH.split())
+"""See `Op.smooth`."""
 # The names of the collectives start with one of these.
 _COLLECTIVES = (
     *("all_gather", "all_to_all", "pbroadcast", "pmax", "pmin", "ppermute", "psum"),

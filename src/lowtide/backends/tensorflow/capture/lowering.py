@@ -18,6 +18,7 @@ from lowtide.backends.tensorflow.graphdef.shapes import RESOURCE, VARIANT, Dims,
 from lowtide.backends.tensorflow.kernels import footprints, rates, table
 from lowtide.backends.tensorflow.kernels.axes import axes_of
 from lowtide.backends.tensorflow.kernels.gpu_scratch import Execution, Scratch
+from lowtide.backends.tensorflow.kernels.table import SMOOTH
 from lowtide.graph import MADE, Graph, Op, Value, costs
 from lowtide.graph.costs import HOST_LINK, Rates
 from lowtide.graph.kinds import Kind
@@ -276,6 +277,7 @@ class _Builder:
                 kind=kind,
                 work=kernel.work,
                 axes=axes_of(node, given, made, constants) if is_exact else None,
+                smooth=node.op in SMOOTH,
                 axis=_axis(last, made[0], is_exact) if kind == "concat" else 0,
                 scratch=0 if device else kernel.scratch.held,
                 fixed_scratch=0 if device else kernel.scratch.fixed,

@@ -1,13 +1,26 @@
 """Slices of the operations whose results depend on where an element lies."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
+from lowtide.graph import Piece
 from lowtide.graph.axes import Shape
 from lowtide.runtime.slices import Span
 
 Tensors = Sequence[tf.Tensor]
+
+_BYTES_FOR_AN_INDEX = 64  # its wide copies, on the way to a place in the slice
+_MASKS = 4  # that say which elements lie in a band
+
+
+def scratch(pieces: Sequence[Piece], rows: int) -> int:
+    """Return the most that a rule takes beside these inputs and results of its operation."""
+    counts = [(math.prod(each.shape(rows)), each.whole) for each in pieces if each.whole.shape]
+    if indices := sum(count for count, whole in counts if "int" in whole.dtype):
+        return _BYTES_FOR_AN_INDEX * indices
+    return _MASKS * max(count for count, _ in counts)
 
 
 def padded(piece: tf.Tensor, span: Span) -> tf.Tensor:

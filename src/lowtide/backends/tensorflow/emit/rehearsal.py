@@ -9,7 +9,7 @@ from lowtide.backends.tensorflow import private
 from lowtide.backends.tensorflow.capture.lowering import Lowered, Seen
 from lowtide.backends.tensorflow.capture.prepare import Prepared
 from lowtide.backends.tensorflow.emit.emitter import Emitter
-from lowtide.backends.tensorflow.emit.slices import draw_scratch, with_slices
+from lowtide.backends.tensorflow.emit.slices import kit_scratch, with_slices
 from lowtide.backends.tensorflow.graphdef import nodes
 from lowtide.backends.tensorflow.graphdef.effects import changes_nothing
 from lowtide.backends.tensorflow.graphdef.functions import Assembler
@@ -73,7 +73,7 @@ def rehearse(prepared: Prepared, inputs: Sequence[tf.Tensor], may_slice: bool) -
 def _sliced_if_smaller(prepared: Prepared) -> Lowered:
     whole = prepared.parts[0]
     build = partial(with_slices, whole, library=prepared.library, xla=False)
-    step = Sliceable(whole.graph, prepared.rates, draw_scratch=draw_scratch)
+    step = Sliceable(whole.graph, prepared.rates, kit_scratch=kit_scratch)
     form = SliceSearch(step, build, Planner(whole.graph)).better(limit=None)
     return form.trace if form else whole
 

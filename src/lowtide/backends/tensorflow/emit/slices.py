@@ -32,8 +32,20 @@ def with_slices(lowered: Lowered, graph: Graph, library: dict[str, Any], xla: bo
     return replace(sliced, loop_call=_Functions(sliced, library, xla).call)
 
 
-def draw_scratch(piece: Piece, rows: int) -> int:
-    """Return the bytes that drawing a slice takes beside the slice itself."""
+def kit_scratch(op: Op, loop: SliceLoop) -> int:
+    """Return the bytes that the kit takes for an operation, beside its inputs and results."""
+    pieces = [loop.pieces[value] for value in (*op.inputs, *op.outputs)]
+    if op.kind == "random" and pieces[-1].factor:
+        return _draw_scratch(pieces[-1], loop.rows)
+    if op.axes is None:
+        return 0
+    labelled = zip(pieces, (*op.axes.inputs, *op.axes.outputs), strict=True)
+    letters = (each[piece.factor.axis] for piece, each in labelled if piece.factor)
+    goes_by_position = any(letter in op.axes.by_position for letter in letters)
+    return positions.scratch(pieces, loop.rows) if goes_by_position else 0
+
+
+def _draw_scratch(piece: Piece, rows: int) -> int:
     assert piece.factor is not None
     (before, after), dtype = piece.factor.around(piece.whole.shape), tf.as_dtype(piece.whole.dtype)
     copies = 2 if after % _per_step(dtype) else 1  # a stretch that starts within a step is trimmed

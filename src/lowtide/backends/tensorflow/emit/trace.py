@@ -14,7 +14,7 @@ from lowtide.backends.tensorflow import private
 from lowtide.backends.tensorflow.capture.prepare import Prepared, prepare
 from lowtide.backends.tensorflow.emit.emitter import Emitter
 from lowtide.backends.tensorflow.emit.rehearsal import rehearse
-from lowtide.backends.tensorflow.emit.slices import draw_scratch, with_slices
+from lowtide.backends.tensorflow.emit.slices import kit_scratch, with_slices
 from lowtide.backends.tensorflow.graphdef import functions, nodes
 from lowtide.backends.tensorflow.graphdef.custom_gradients import forbid_gradient
 from lowtide.backends.tensorflow.graphdef.effects import changes_only_variables
@@ -122,7 +122,7 @@ class Trace(protocol.Trace):
         if self._replicas:
             return None
         graph, rates = self._prepared.parts[0].graph, self._prepared.rates
-        return Sliceable(graph, rates, self._fused, draw_scratch=draw_scratch)
+        return Sliceable(graph, rates, self._fused, kit_scratch=kit_scratch)
 
     def sliced(self, graph: Graph) -> "Trace":
         trace, prepared = self._as(type(self)), self._prepared

@@ -36,6 +36,13 @@ _KINDS = by_name(
         "MaxPoolGradV2",
     }
 )
+_SMOOTH = (
+    "Abs Add AddV2 BiasAdd Cos Elu Erf Erfc Exp Expm1 LeakyRelu Maximum Minimum Mul Neg Relu "
+    "Relu6 Select SelectV2 Selu Sigmoid SigmoidGrad Sin Softplus Square SquaredDifference Sub "
+    "Tanh TanhGrad"
+)
+SMOOTH = frozenset(_SMOOTH.split())
+"""See `Op.smooth`."""
 _ELEMENT_BY_ELEMENT = ("elementwise", "sum", "division", "transcendental")
 
 

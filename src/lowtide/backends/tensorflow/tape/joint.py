@@ -14,7 +14,7 @@ from lowtide.backends.tensorflow.capture.prepare import Prepared, prepare
 from lowtide.backends.tensorflow.checkpoint.generators import without_python_draws
 from lowtide.backends.tensorflow.checkpoint.running_totals import add_to, pace, totals_for
 from lowtide.backends.tensorflow.emit.rehearsal import rehearse
-from lowtide.backends.tensorflow.emit.slices import draw_scratch, with_slices
+from lowtide.backends.tensorflow.emit.slices import kit_scratch, with_slices
 from lowtide.backends.tensorflow.graphdef import custom_gradients
 from lowtide.backends.tensorflow.graphdef.custom_gradients import Gradient, is_real
 from lowtide.backends.tensorflow.graphdef.effects import Effect, effects_in
@@ -100,7 +100,7 @@ class JointTrace:
 
     def sliceable(self) -> Sliceable:
         graph = self._unsplit.graph
-        return Sliceable(graph, self._rates, cotangents=self._arrivals, draw_scratch=draw_scratch)
+        return Sliceable(graph, self._rates, cotangents=self._arrivals, kit_scratch=kit_scratch)
 
     def sliced(self, graph: Graph) -> "JointTrace":
         joint = copy.copy(self)

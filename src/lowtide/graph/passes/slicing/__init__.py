@@ -10,8 +10,8 @@ a chunked loss. MAGIS (Chen et al., 2024) also combines slicing with recomputati
    makes its slices of the large tensors again. That is all there is to the backward pass.
 3. `loops` turns the regions that pay into one operation each.
 
-Before that, `masks` may pack random masks into bits. Afterwards `ties` checks that no comparison
-depends on how a copy rounds. If one does, the pass starts again and makes no such copy.
+Before that, `masks` may pack random masks into bits. Afterwards `ties` checks that no result
+depends on how a copy rounds. If one does, the pass starts again with more care.
 
 The loops that come out have one row in each slice, and no cost. `planning.slicing` gives them both.
 """
@@ -27,7 +27,7 @@ from lowtide.graph.passes.slicing.loops import with_loops
 from lowtide.graph.passes.slicing.masks import is_packable, left_whole, masks_in, with_bits
 from lowtide.graph.passes.slicing.regions import regions_in
 from lowtide.graph.passes.slicing.survey import Survey, made_values
-from lowtide.graph.passes.slicing.ties import broken_ties
+from lowtide.graph.passes.slicing.ties import Care, broken_ties, with_remedies
 
 SMALLEST_BYTES = 2**20
 """A loop's overhead would outweigh the work on a smaller tensor."""
@@ -84,23 +84,20 @@ def _sliced(
 ) -> Graph | None:
     """Slice the tensors of `least` elements or more, and pack the masks that only loops use."""
     masks = {each.value for each in masks_in(graph, least) if not (redraw and each.is_keyed)}
-    once: set[int] = set()
+    care = Care()
     while True:
         packed = with_bits(graph, masks) if masks else graph
-        survey = Survey(packed, least, cotangents, once)
+        survey = Survey(packed, least, cotangents, care)
         if (sliced := with_loops(survey, regions_in(survey), recompute)) is None:
             return None
         if whole := left_whole(sliced, packed):
             masks -= whole
         elif ties := list(broken_ties(sliced)):
-            # It is cheaper to keep a comparison's result than its operands, so that is tried first.
-            comparisons = {tie.comparison for tie in ties} - once
-            more = comparisons or {source for tie in ties for source in tie.repeated} - once
-            if not more:
+            if (more := with_remedies(care, ties)) == care:
                 return None
-            once |= more
-            made = (op.outputs[0] for op in graph.ops if op.source in comparisons)
+            made = (op.outputs[0] for op in graph.ops if op.source in more.once - care.once)
             masks.update(value for value in made if is_packable(graph.values[value], least))
+            care = more
         else:
             return sliced
 

@@ -215,11 +215,9 @@ class _Grower:
         return Run(TAKE, (Part(value),), (part,)), False
 
     def _is_worth_copying(self, value: int, user: Run) -> bool:
-        survey, op = self._survey, self._graph.ops[self._graph.producer[value]]
-        # The elements that a match looks for have to come from the copy in which it looks.
-        is_match = user.op >= 0 and self._graph.ops[user.op].kind == "match"
-        is_sought = is_match and user.inputs[0].value in op.inputs
-        return survey.large[value] or survey.generated[value] or is_sought
+        survey, together = self._survey, self._survey.goes_together
+        is_tied = user.op >= 0 and together[user.op] and together[self._graph.producer[value]]
+        return survey.large[value] or survey.generated[value] or is_tied
 
     def _narrowed(self, part: Part) -> Run:
         """Make a value with one element along some axes. An iota's slices come from that."""

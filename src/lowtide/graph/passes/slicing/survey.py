@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
 from itertools import combinations_with_replacement
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from lowtide.graph.axes import WHOLE, Border, Factor
 from lowtide.graph.cotangents import reach_of
 from lowtide.graph.dependencies import predecessors
 from lowtide.graph.ir import Graph, Op
+from lowtide.graph.passes.slicing.ties import Care
 
 _SHRINKS = 4  # a value is generated if what it is made from is this many times smaller
 
@@ -30,20 +31,12 @@ def made_values(graph: Graph) -> Iterator[int]:
 
 
 class Survey:
-    """A graph in which the tensors with `least` elements or more count as large.
+    """A graph in which the tensors with `least` elements or more count as large."""
 
-    `once` has the `source` of each operation that no loop may copy.
-    """
-
-    def __init__(
-        self,
-        graph: Graph,
-        least: float,
-        cotangents: Sequence[int] = (),
-        once: Set[int] = frozenset(),
-    ) -> None:
+    def __init__(self, graph: Graph, least: float, cotangents: Sequence[int], care: Care) -> None:
         self.graph = graph
-        self.runs_once = [op.kind == "pack" or op.source in once for op in graph.ops]
+        self.runs_once = [op.kind == "pack" or op.source in care.once for op in graph.ops]
+        self.goes_together = [op.source in care.together for op in graph.ops]
         self.large = [
             graph.producer[root] >= 0 and math.prod(value.shape) >= least
             for value, root in zip(graph.values, graph.root, strict=True)
