@@ -11,12 +11,12 @@ import math
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
-from fractions import Fraction
 from functools import partial
 from unittest import mock
 
 from curves import limited
-from harness import ENVIRONMENTS, MIB, Contender, race
+from harness import ENVIRONMENTS, MIB, race
+from shares import budget_for, plain_contender, print_race, share, start
 
 # Shares of the plain step memory, and how many positions the peer takes at once.
 SWEEPS = {
@@ -47,63 +47,25 @@ def build_peer(name, sizes, chunk):
     return model, x, y
 
 
-def start(label, builder, prepare, backend):
-    """Return a contender after its first step, or None if lowtide refuses its budget."""
-    try:
-        return Contender(builder, prepare, backend)
-    except RuntimeError as error:
-        if not str(error).startswith("BudgetError"):
-            raise
-        print(f"{label} is refused: {' '.join(str(error).split())[:300]}", flush=True)
-
-
 def compare(name, args):
     """Race the contenders on one model, and print their table."""
     shares, chunks = SWEEPS[name]
     model = partial(build, name, args.sizes)
-    plain = Contender(model, None, args.backend)
-    plain.step()  # The budgets follow from its memory, which JAX shows from the second step on.
-    plain.result.seconds.clear()
-    entries = []
+    plain, entries = plain_contender(model, args.backend), []
     if "recompute" not in args.without:
         entries += [("lowtide min, split=False", model, partial(limited, "min", split=False))]
     if "sliced" not in args.without:
-        for share in args.shares or shares:
-            budget = share
-            if share != "min":
-                budget = plain.result.resident + int(Fraction(share) * plain.result.step_memory)
-            entries += [(f"lowtide {share}", model, partial(limited, budget))]
+        for each in args.shares or shares:
+            budget = budget_for(each, plain)
+            entries += [(f"lowtide {each}", model, partial(limited, budget))]
             if args.also_whole:
                 whole = partial(limited, budget, split=False)
-                entries += [(f"lowtide {share}, split=False", model, whole)]
+                entries += [(f"lowtide {each}, split=False", model, whole)]
     if chunks and "peer" not in args.without:
         for chunk in args.chunks or chunks:
             peer = partial(build_peer, name, args.sizes, chunk)
             entries += [(f"by hand, chunks of {chunk}", peer, None)]
-    # First steps are timed, so each contender starts alone.
-    started = [("plain", plain), *((entry[0], start(*entry, args.backend)) for entry in entries)]
-    labels, contenders = zip(*(pair for pair in started if pair[1]), strict=True)
-    results = race(contenders, args.rounds)
-    print(f"{name} on {args.backend}, measured over {args.rounds} round(s)\n")
-    print("| Tool | Step memory | Of plain | Step time | First step | Peak / budget |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for label, result in zip(labels, results, strict=True):
-        print("|", " | ".join([label, *cells(result, plain.result)]), "|")
-    print(flush=True)
-
-
-def cells(result, plain):
-    """Return the figures of a row: in seconds for the plain step, and as ratios for the others."""
-    memory = f"{result.step_memory / MIB:.0f} MiB"
-    if result is plain:
-        return [memory, "", f"{plain.median:.2f} s", f"{plain.first_seconds:.1f} s", ""]
-    return [
-        memory,
-        f"1/{plain.step_memory / result.step_memory:.1f}" if result.step_memory > 0 else "",
-        f"{result.median / plain.median:.2f}x",
-        f"{result.first_seconds / plain.first_seconds:.2f}x",
-        f"{result.peak / result.budget:.0%}" if result.budget else "",
-    ]
+    print_race(f"{name} on {args.backend}", plain, entries, args.backend, args.rounds)
 
 
 def estimate(way, budget, sizes):
@@ -189,12 +151,6 @@ def longest(args):
     print("|---|--:|--:|--:|--:|")
     for row in rows:
         print("|", " | ".join(row), "|")
-
-
-def share(text):
-    if text != "min" and not 0 < Fraction(text) <= 1:
-        raise ValueError(text)
-    return text
 
 
 def size(text):

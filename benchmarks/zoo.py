@@ -115,6 +115,36 @@ def additive(batch=8, length=256, width=128):
     return _classification(keras.Model(inputs, outputs), batch)
 
 
+def lstm(batch=288, length=400, features=16, units=256):
+    """Build a sequence classifier that reads an LSTM's last output."""
+    recurrent = layers.LSTM(units, dropout=0.1)
+    head = layers.Dense(10, activation="softmax")
+    return _classification(
+        keras.Sequential([keras.Input((length, features)), recurrent, head]), batch
+    )
+
+
+def conv_lstm(batch=1, frames=64, size=64, filters=32):
+    """Build a classifier of videos."""
+    recurrent = layers.ConvLSTM2D(filters, 3, padding="same")
+    head = [layers.GlobalAveragePooling2D(), layers.Dense(10, activation="softmax")]
+    video = keras.Input((frames, size, size, 3))
+    return _classification(keras.Sequential([video, recurrent, *head]), batch)
+
+
+def tagger(batch=256, length=128, units=256, words=1000, tags=10):
+    """Build two bidirectional GRUs that label each word of sentences with padding."""
+    embedding = layers.Embedding(words, 64, mask_zero=True)
+    stack = [layers.Bidirectional(layers.GRU(units, return_sequences=True)) for _ in range(2)]
+    head = layers.Dense(tags, activation="softmax")
+    model = keras.Sequential([keras.Input((length,), dtype="int32"), embedding, *stack, head])
+    model.compile("adam", LOSS)
+    random = np.random.default_rng(0)
+    is_word = np.arange(length) < random.integers(length // 2, length + 1, (batch, 1))
+    x = random.integers(1, words, (batch, length), "int32") * is_word
+    return model, x, random.integers(0, tags, (batch, length), "int32")
+
+
 MODELS = {
     "densenet121": lambda: application("DenseNet121"),
     "densenet-bc-100": densenet,
@@ -168,3 +198,6 @@ class Block(layers.Layer):
     def call(self, x, training=False):
         x = keras.ops.relu(self.norm(self.conv(x), training=training))
         return self.dropout(x, training=training)
+
+
+RECURRENT = {"lstm": lstm, "conv-lstm": conv_lstm, "tagger": tagger}

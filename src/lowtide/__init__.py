@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from lowtide.models.callback import log_peak
     from lowtide.models.checkpoint import checkpoint
     from lowtide.models.cuts import cut
+    from lowtide.models.function import function
     from lowtide.models.limit import limit, unlimit
     from lowtide.models.loops import microbatch, scan
     from lowtide.reports.report import Report
     from lowtide.sensitivity.gradients import input_gradients
-    from lowtide.transforms.function import function
     from lowtide.transforms.measure import measure
 
 __all__ = [
@@ -55,7 +55,7 @@ _HOMES = {
     "checkpoint": "models.checkpoint",
     "cut": "models.cuts",
     "explain": "inspection",
-    "function": "transforms.function",
+    "function": "models.function",
     "input_gradients": "sensitivity.gradients",
     "limit": "models.limit",
     "log_peak": "models.callback",

@@ -13,6 +13,7 @@ from lowtide.budget import BudgetLike, parse_budget
 from lowtide.devices import cards
 from lowtide.devices.cards import Card
 from lowtide.models.example_step import example_step
+from lowtide.models.function import function
 from lowtide.models.kinds import is_model
 from lowtide.models.layer_tree import anatomy_of
 from lowtide.notices import Warner
@@ -21,7 +22,7 @@ from lowtide.reports.owners import Anatomy
 from lowtide.reports.report import Report
 from lowtide.transforms.comparison import Verification, compare
 from lowtide.transforms.decision import Decision
-from lowtide.transforms.function import PlannedFunction, function
+from lowtide.transforms.function import PlannedFunction
 
 _OWN: Any = object()  # the default budget, since None is one
 

@@ -42,7 +42,13 @@ def nested_rollout(loop, transform=fw.as_usual, **options):
 @each_mode
 @pytest.mark.parametrize(
     "options",
-    [{}, {"snapshots": 2}, {"budget": "min", "truncate": 5}, {"budget": None, "swap": "disk"}],
+    [
+        {},
+        {"snapshots": 2},
+        {"budget": "min", "truncate": 5},
+        {"budget": None, "swap": "disk"},
+        {"reverse": True, "snapshots": 3, "truncate": 5},
+    ],
     ids=str,
 )
 @pytest.mark.sample
@@ -51,6 +57,15 @@ def test_results_gradients_and_state_equal_the_loops(options, transform):
         nested_rollout(lowtide.scan, transform, **options),
         nested_rollout(python_loop, **options),
     )
+
+
+@each_mode
+def test_a_reversed_loop_without_a_gradient_leaves_each_y_in_the_place_of_its_x(transform):
+    def tails(xs):
+        return lowtide.scan(lambda total, x: (total + x, total), xs[0] * 0, xs, reverse=True)
+
+    total, seen = transform(tails)(fw.constant(np.array([1, 2, 4], "float32")))
+    assert (float(total), np.array(seen).tolist()) == (7, [6, 4, 0])
 
 
 def twice(loop):

@@ -74,7 +74,9 @@ class Rollout:
     def __init__(self, plan, lists):
         self.runs, self.first_runs, self.reversed = 0, [], []
         snapshots = ArrayStore(ARRAYS, snapshot_slots(plan), [START])
-        self.interpreter = fixed_interpreter(ARRAYS, plan, self.run, snapshots, [START, START])
+        self.interpreter = fixed_interpreter(
+            ARRAYS, plan, self.run, snapshots, [START, START], from_end=False
+        )
         if lists:
             self.interpreter = replace(
                 self.interpreter,

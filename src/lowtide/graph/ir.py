@@ -88,6 +88,8 @@ class Op:
     """Bytes held only while it runs."""
     fixed_scratch: int = 0
     """How many of them it would hold for a slice of any size."""
+    scratch_pieces: int = 1
+    """How many allocations the scratch consists of."""
     reuses: tuple[int, ...] = ()
     """Inputs whose memory the largest output takes over, if nothing else needs it."""
 

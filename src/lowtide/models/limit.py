@@ -14,6 +14,7 @@ from lowtide.models import kinds, remedies
 from lowtide.models.accumulation.parts import slices_itself
 from lowtide.models.keras import detect, hooks
 from lowtide.models.keras.frozen_layers import FirstTrainability
+from lowtide.models.keras.recurrent import loops_planned
 from lowtide.models.loops import in_slices_of
 from lowtide.models.taped.call import PlannedCall
 from lowtide.models.trainers import trainer_for
@@ -159,6 +160,7 @@ class _Limit:
             with (
                 trainability.restored() if trainer.IGNORES_LATE_FREEZING else nullcontext(),
                 cut_points.marked(kinds.descendants(model), self._cut_names),
+                loops_planned(self._options),
             ):
                 yield
 

@@ -31,6 +31,7 @@ def scan(
     init: Any,
     xs: Any = None,
     length: Any = None,
+    reverse: bool = False,
     *,
     budget: BudgetLike = "auto",
     snapshots: int | None = None,
@@ -60,6 +61,7 @@ def scan(
         init: The first carry. Later ones keep its shapes and dtypes.
         xs: Inputs, whose first axis counts the steps. Without them, `x` is None.
         length: The number of steps, if there are no `xs`.
+        reverse: Go through `xs` from its end. Each y stays in the place of its x.
         budget: The most that the loop and its gradient may add, in any form that `limit` takes.
         snapshots: Keep at most this many carries, and tape one step at a time.
         truncate: Stop the gradient after every so many steps, which changes it.
@@ -70,6 +72,8 @@ def scan(
     """
     if not callable(f):
         raise TypeError(f"lowtide.scan needs a function f(carry, x) first, not {f!r}.")
+    if not isinstance(reverse, bool):
+        raise TypeError(f"reverse must be True or False, not {reverse!r}.")
     options = check_options(budget, True, swap)
     snapshots = None if snapshots is None else check_count("snapshots", snapshots)
     truncate = None if truncate is None else check_count("truncate", truncate)
@@ -91,7 +95,9 @@ def scan(
             return carry, {"y": result[1], "losses": added}
 
         start = _with_masks("carry", init) | {"variables": variables.read()}
-        carry, ys = loops.scan(backend, step, start, xs, length, options, snapshots, truncate)
+        carry, ys = loops.scan(
+            backend, step, start, xs, options, length, snapshots, truncate, reverse
+        )
         variables.write(carry["variables"])
         return carry, ys
 

@@ -175,7 +175,7 @@ class _Memory:
     def _scratch_blocks(self, op: Op) -> list[int]:
         """Allocate an operation's scratch. A loop's is many slices, and one kernel's workspace."""
         if op.loop is None:
-            return [self._allocate(op.scratch)]
+            return [self._allocate(op.scratch, op.scratch_pieces)]
         workspace = min(op.scratch, max(each.fixed_scratch for each in op.loop.ops))
         slices = op.scratch - workspace
         pieces = max(1, round(slices / op.loop.slice_bytes))

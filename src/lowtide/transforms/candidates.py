@@ -123,7 +123,7 @@ def _lowest_peak(search: Search, traced: _Traced) -> int:
 
 
 class _Forms:
-    """The candidates for one trace. The first that fits is the last, but for a sliced one."""
+    """The candidates for one trace. Once one fits, only a sliced one may still follow."""
 
     def __init__(
         self, search: Search, traced: _Traced, lowest_swapping: Callable[[], int] | None = None
@@ -141,24 +141,30 @@ class _Forms:
     def __iter__(self) -> Iterator[Candidate]:
         found = self._search.found
         count = len(found)
-        for candidate in self._cheapest_first():
-            yield candidate
+        for rivals in self._cheapest_first():
+            yield from rivals
             if len(found) > count:
                 break
         if len(found) > count and (plan := found[-1].plan) and not plan.slices:
             yield partial(self._sliced, plan)
 
-    def _cheapest_first(self) -> Iterator[Candidate]:
-        has_loops = self._traced.again is not None
+    def _cheapest_first(self) -> Iterator[list[Candidate]]:
+        """Yield the candidates in groups, of which any member may be the best."""
+        repeating = [
+            partial(self._with_repeats, repeats)
+            for repeats in (levels(self._budget.kind) if self._traced.again else ())
+        ]
         if self._search.seeks_least:
-            yield partial(self._with_repeats, *levels("min")) if has_loops else self._smallest
+            yield [self._smallest, *repeating]
+        elif not repeating and self._is_hopeless_whole():
+            yield [self._sliced]
+            yield [self._as_traced]
         else:
-            is_hopeless = not has_loops and self._is_hopeless_whole()
-            yield self._sliced if is_hopeless else self._as_traced
-            for repeats in levels(self._budget.kind) if has_loops else ():
-                yield partial(self._with_repeats, repeats)
-            yield self._as_traced if is_hopeless else self._sliced
-        yield self._last_resort
+            yield [self._as_traced]
+            for with_more_repeats in repeating:
+                yield [self._sliced, with_more_repeats]
+            yield [self._sliced]
+        yield [self._last_resort]
 
     def _is_hopeless_whole(self) -> bool:
         """Whether estimates show that no plan fits, because of what single operations need.

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from lowtide.notices import caution
 from lowtide.planning.loops import MOST_REPEATS
 
 Value = TypeVar("Value")
@@ -21,11 +22,15 @@ class _Repeats:
 
     allowed: int
     was_asked: bool = False
+    may_replace: bool = True
+    """Whether a planned loop may take the place of a layer's own."""
+    has_replaced: bool = False
 
 
 @dataclass(frozen=True)
 class _Context:
     is_planning: bool = False
+    is_in_loop: bool = False
     repeats: _Repeats | None = None
     caps: list[int] | None = None
     """Collects the budgets of the limited models that the innermost loop's step calls."""
@@ -55,6 +60,20 @@ def planning(flag: bool = True) -> AbstractContextManager[None]:
     return setting(_context, replace(_context.get(), is_planning=flag))
 
 
+def in_loop() -> AbstractContextManager[None]:
+    """Say that a loop's step is being traced inside a block. The loop's plan covers it."""
+    return setting(_context, replace(_context.get(), is_planning=True, is_in_loop=True))
+
+
+def may_replace_loop() -> bool:
+    """Whether a layer's own loop is to give way to a planned one, which then has to follow."""
+    context = _context.get()
+    if context.repeats is None or context.is_in_loop or not context.repeats.may_replace:
+        return False
+    context.repeats.has_replaced = bool(allowed_repeats())
+    return context.repeats.has_replaced
+
+
 def allowed_repeats() -> int | None:
     """Return the repeats for a loop that has no budget of its own. None outside a planned step."""
     repeats = _context.get().repeats
@@ -67,6 +86,18 @@ def allowed_repeats() -> int | None:
 def traced_with(allowed: int, trace: Callable[[], Value]) -> tuple[Value, bool]:
     """Call `trace` with that many repeats for loops. Return its result, and if any loop asked."""
     repeats = _Repeats(allowed)
+    try:
+        return _traced(repeats, trace)
+    except Exception as error:
+        if not repeats.has_replaced:
+            raise
+        # The step could be traced with the layers' own loops, so this is no fault of the user's.
+        cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
+        caution(f"the loops of this step's recurrent layers cannot be planned: {cause[0].strip()}")
+    return _traced(_Repeats(allowed, may_replace=False), trace)
+
+
+def _traced(repeats: _Repeats, trace: Callable[[], Value]) -> tuple[Value, bool]:
     with setting(_context, replace(_context.get(), repeats=repeats)):
         return trace(), repeats.was_asked
 

@@ -71,6 +71,8 @@ class Decision:
 
     def minimum(self) -> int:
         own = self.tightest().minimum(allows_plain=False) if self.tightest else self.floor.minimum()
+        if self.tightest and self.floor.whole.trace is self.whole:  # a short loop may need less
+            own = min(own, self.floor.minimum())
         if self.plan and self.limit:  # a compiler may do worse on the smallest plan than on this
             own = min(own, self.limit)
         return min(own, self.lowest_swapping()) if self.lowest_swapping else own

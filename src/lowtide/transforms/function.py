@@ -1,4 +1,4 @@
-"""`lowtide.function`: like tf.function or jax.jit, inside a budget."""
+"""A step that is traced, planned and watched for each kind of call."""
 
 import functools
 import inspect
@@ -6,29 +6,23 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any, overload
+from typing import Any
 
 from lowtide import backends
 from lowtide.backends.protocol import Backend, Call, Program, Tensor, Trace
-from lowtide.budget import Budget, BudgetLike, format_bytes
+from lowtide.budget import Budget, format_bytes
 from lowtide.devices import cards
 from lowtide.errors import BudgetError
 from lowtide.notices import Warner, say
-from lowtide.planning.search.stages import Recompute
 from lowtide.reports.floor import Refusal, Remedy
 from lowtide.reports.status import headline, warn_of_guesses, warn_of_idle_requests
-from lowtide.runtime.user_code import unconverted
 from lowtide.transforms.candidates import Candidate, Search, decide, whole_batch
 from lowtide.transforms.context import planning
 from lowtide.transforms.decision import Decision
 from lowtide.transforms.options import (
     Options,
-    SwapLike,
-    check_count,
-    check_options,
-    decorator_arguments,
 )
 from lowtide.transforms.plans import CAPACITY, Entry, Plans, shared_shapes
 from lowtide.transforms.safety_net import Watch, watch_for
@@ -38,7 +32,10 @@ Remedies = Callable[[Backend, Call, Options, int], Iterable[Remedy]]
 
 
 class PlannedFunction:
-    """Traces and plans `fn` for each new kind and shape of call, and runs the plan."""
+    """Traces and plans `fn` for each new kind and shape of call, and runs the plan.
+
+    Each trace for a plan is made inside `scope()`.
+    """
 
     autograph_info__ = None  # keeps an enclosing tf.function from converting the planner
 
@@ -48,11 +45,12 @@ class PlannedFunction:
         options: Options,
         backend: Backend | None = None,
         donate: Sequence[int] = (),
+        scope: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         prevent_unwrapping(functools.update_wrapper(self, fn, updated=()))
         self.fn, self.options = fn, options
         self.plans: Plans[Entry] = Plans()
-        self._backend, self._donate = backend, donate
+        self._backend, self._donate, self._scope = backend, donate, scope
         self._warn = Warner()
         self._lock = threading.RLock()
         self.remedies: Remedies = lambda *_: ()
@@ -83,7 +81,7 @@ class PlannedFunction:
         return backend.steps.bind(args, kwargs, self._donate)
 
     def trace(self, backend: Backend, call: Call, repeatable: bool = False) -> Trace:
-        with planning():
+        with planning(), self._scope():
             trace = backend.steps.trace(self.fn, call, repeatable, self.options.xla)
         if call.has_data and not call.symbolic and cards.assumed() is None:
             trace.learn_sizes(call.tensors, self.options.split)
@@ -264,83 +262,3 @@ def prevent_unwrapping(wrapper: Callable[..., Any]) -> Callable[..., Any]:
         vars(wrapper)["__signature__"] = inspect.signature(wrapper)
     vars(wrapper)["original"] = vars(wrapper).pop("__wrapped__")
     return wrapper
-
-
-@overload
-def function(
-    fn: Callable[..., Any],
-    budget: BudgetLike = ...,
-    *,
-    swap: SwapLike = ...,
-    recompute: Recompute = ...,
-    split: bool = ...,
-    jit_compile: bool | None = ...,
-    backend: str | None = ...,
-    donate_argnums: int | Sequence[int] = ...,
-) -> PlannedFunction: ...
-@overload
-def function(
-    fn: BudgetLike = ...,
-    budget: BudgetLike = ...,
-    *,
-    swap: SwapLike = ...,
-    recompute: Recompute = ...,
-    split: bool = ...,
-    jit_compile: bool | None = ...,
-    backend: str | None = ...,
-    donate_argnums: int | Sequence[int] = ...,
-) -> Callable[[Callable[..., Any]], PlannedFunction]: ...
-@unconverted
-def function(
-    fn: Callable[..., Any] | BudgetLike = None,
-    budget: BudgetLike = "auto",
-    *,
-    swap: SwapLike = None,
-    recompute: Recompute = True,
-    split: bool = True,
-    jit_compile: bool | None = None,
-    backend: str | None = None,
-    donate_argnums: int | Sequence[int] = (),
-) -> Any:
-    """Compile a step as tf.function or jax.jit would, so that it runs within a budget.
-
-    As a decorator, write `@function`, `@function("2GB")` or `@function(budget="2GB")`.
-
-    Example:
-        >>> import lowtide, tensorflow as tf
-        >>> weight = tf.Variable(3.0)
-        >>> @lowtide.function("2GB")
-        ... def step(x):
-        ...     with tf.GradientTape() as tape:
-        ...         loss = tf.square(weight * x)
-        ...     weight.assign_sub(0.25 * tape.gradient(loss, weight))
-        ...     return loss
-        >>> float(step(tf.constant(1.0))), float(weight)
-        (9.0, 1.5)
-
-    Args:
-        fn: A whole step: forward pass, gradients and update.
-        budget: The most that its variables, arguments, activations and gradients may take, in any
-            form that `limit` takes.
-        swap: Where activations may wait off the device: "host", "disk" or a folder.
-        recompute: Whether operations may run again. "cheap" excludes convolutions and products.
-        split: Whether large operations may run slice by slice, where that makes the budget
-            reachable or the step quicker.
-        jit_compile: Whether TensorFlow compiles the step with XLA.
-        backend: "tensorflow" or "jax", for when the arguments and the code do not show which.
-        donate_argnums: The arguments whose memory the step may reuse, as in jax.jit.
-
-    Returns:
-        A function with the same signature, which is traced and planned for each new shape.
-    """
-    target, budget = decorator_arguments("function", fn, budget, "auto")
-    options = replace(check_options(budget, recompute, swap, split), xla=bool(jit_compile))
-    places = donate_argnums if isinstance(donate_argnums, Sequence) else [donate_argnums]
-    donate = [check_count("donate_argnums", place, least=0) for place in places]
-    chosen = None if backend is None else backends.load(backend)
-
-    @unconverted
-    def decorate(fn: Callable[..., Any]) -> PlannedFunction:
-        return PlannedFunction(fn, options, chosen, donate)
-
-    return decorate if target is None else decorate(target)

@@ -16,7 +16,7 @@ from lowtide.devices.links import HOST
 from lowtide.notices import caution
 from lowtide.runtime.loops.arrays import Shape
 from lowtide.runtime.loops.calls import Loop
-from lowtide.transforms.context import allowed_repeats, collecting_caps, is_planning, planning
+from lowtide.transforms.context import allowed_repeats, collecting_caps, in_loop, is_planning
 from lowtide.transforms.loop_budget import LoopBudget
 from lowtide.transforms.options import HOST_SAVES_NOTHING, Options, check_count
 
@@ -37,10 +37,11 @@ def scan(
     f: Callable[[Named, Any], tuple[Named, Named]],
     init: Named,
     xs: Any,
-    length: Any,
     options: Options,
-    snapshots: int | None,
-    truncate: int | None,
+    length: Any = None,
+    snapshots: int | None = None,
+    truncate: int | None = None,
+    reverse: bool = False,
 ) -> tuple[Named, Named]:
     """Run `f` over the items of `xs`, and return the final carry and the stacked results."""
     loops = backend.needs(backend.loops, "lowtide.scan")
@@ -50,7 +51,7 @@ def scan(
     made = _Made()
 
     def step(state: Sequence[Tensor], item: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
-        with planning(), collecting_caps(caps):
+        with in_loop(), collecting_caps(caps):
             after, results = f(carry.with_tensors(state), items.with_tensors(item)["xs"])
         made.carry, made.results = _Tree(loops, after), _Tree(loops, results)
         return _carried_on(carry, made.carry), made.results.tensors
@@ -70,6 +71,7 @@ def scan(
         items.tensors,
         length,
         truncate=truncate,
+        reverse=reverse,
         swap=swap,
         expects_gradient=is_planning(),
     )
@@ -108,7 +110,7 @@ def in_slices(
         return made.carry.tensors, made.results.tensors
 
     def planned(state: Sequence[Tensor], rows: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
-        with planning():
+        with in_loop():
             return step(state, rows)
 
     if known and known.size <= size:

@@ -212,17 +212,23 @@ class TapedCalls:
         traced, has_loops = traced_with(0, trace)
         kind, plain = self._options.budget.kind, traced.planner
         for repeats in levels(kind) if has_loops else ():
-            if kind != "min" and plan_within(traced.planner, self._limit(traced, Ledger(), 0)):
-                break
+            if kind != "min":
+                traced = self._sliced_if_better(traced)
+                if plan_within(traced.planner, self._limit(traced, Ledger(), 0)):
+                    return traced
             traced, _ = traced_with(repeats, trace)
             traced.planner.plain_peak = plain.plain_peak
+        return self._sliced_if_better(traced)
+
+    def _sliced_if_better(self, traced: _TracedCall) -> _TracedCall:
+        kind = self._options.budget.kind
         if kind == "none" or not self._options.split:
             return traced
         limit = None if kind == "min" else self._limit(traced, Ledger(), 0)
         search = SliceSearch(traced.joint.sliceable(), traced.joint.sliced, traced.planner)
         if (form := search.better(limit)) is None:
             return traced
-        form.planner.plain_peak = plain.plain_peak
+        form.planner.plain_peak = traced.planner.plain_peak
         return _TracedCall(form.trace, form.planner, traced.slicing)
 
     def _trace_joint(self, fn: Traceable, call: Call) -> JointTrace:

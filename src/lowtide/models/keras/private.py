@@ -83,6 +83,11 @@ def sublayers(layer: Any, recursive: bool) -> list[Any]:
     return list(layer._flatten_layers(include_self=False, recursive=recursive))
 
 
+def takes_training(layer: Any) -> bool:
+    """Return whether Keras 3 passes `training` to an object, which need not be a layer."""
+    return bool(getattr(layer, "_call_has_training_arg", False))
+
+
 def stored_value(variable: Any) -> Any:
     """Return a variable's array as it is. The public `value` is cast under mixed precision."""
     return variable._value

@@ -10,6 +10,7 @@ from lowtide.backends.protocol import Backend, Call, Tensor, Traceable
 from lowtide.errors import TraceError
 from lowtide.models import cuts, kinds
 from lowtide.models.keras import call_state
+from lowtide.models.keras.recurrent import loops_planned
 from lowtide.models.taped.guards import Guards, guards_for
 from lowtide.models.taped.layer_checkpoints import checkpointed_call
 from lowtide.models.taped.side_effects import Recording, record, replay
@@ -36,7 +37,7 @@ class PlannedCall:
         counts_resident: bool,
         cut_names: Sequence[str] = (),
     ) -> None:
-        self._backend = backend
+        self._backend, self._options = backend, options
         self.tapes = backend.needs(backend.tapes, "A call under a tape")
         self.calls = TapedCalls(backend, self.tapes, options, counts_resident)
         self._cut_names = cut_names
@@ -102,7 +103,12 @@ class PlannedCall:
             (leaves, masks), _ = call.rebuild(tensors)
             call_state.set_masks(leaves, masks)
             args, kwargs, held = structure.unflatten(outline, leaves)
-            with _attributes_lock, planning(), cuts.marked(guards.layers, self._cut_names):
+            with (
+                _attributes_lock,
+                planning(),
+                cuts.marked(guards.layers, self._cut_names),
+                loops_planned(self._options),
+            ):
                 recording = record(lambda: fn(*args, **kwargs), guards, held)
             return self._packed(recording)
 

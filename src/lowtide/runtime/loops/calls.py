@@ -19,6 +19,8 @@ class Loop:
     rows: int | None = None
     """If set, items are slices of this many rows, and results are concatenated, not stacked."""
     truncate: int | None = None
+    reverse: bool = False
+    """Whether the first step takes the last item, and gives the last item of the results."""
     swap: str | None = None
     expects_gradient: bool = False
     """Whether a gradient will be taken even if no tape is recording."""

@@ -28,7 +28,7 @@ class Stepped(NamedTuple):
 
 
 Run = Callable[[Tensor, Tensors, bool, bool], Stepped]
-"""Takes a position, the state, whether this is the step's first run, and whether it is taped."""
+"""Takes a position in `xs`, the state, whether it is the step's first run, and if it is taped."""
 Reverse = Callable[[Tensor, Tensors, dict[int, Tensor]], Mapping[int, Any]]
 """From a position, that step's residuals and the carry's cotangents to the gradients of the
 step's arguments. Both are keyed by position. A part of the carry may lack a gradient."""
@@ -132,6 +132,8 @@ class Interpreter:
     snapshots: Stack | None
     """None where it is known, while tracing, that the plan tapes every step at once."""
     tape: Stack
+    from_end: bool
+    """Whether the first step has the last item."""
     cond: Callable[[Tensor, Callable[[], Any], Callable[[], Any]], Any] | None = None
     """A conditional that copies no store, given together with `snapshots`. Without one, the steps
     that the forward pass taped are reversed by a loop of their own, which compiles once more."""
@@ -235,7 +237,7 @@ class Interpreter:
     ) -> _Totals:
         """Reverse the step `at`, and return the totals with its gradients in them."""
         arrays, truncate = self.arrays, gradient.truncate
-        found = gradient.reverse(at, residuals, totals.carried)
+        found = gradient.reverse(self._item_of(at), residuals, totals.carried)
 
         def passed_back(place: int) -> Tensor:
             if place not in found:
@@ -249,7 +251,7 @@ class Interpreter:
         return _Totals(
             carried={place: passed_back(place) for place in totals.carried},
             summed={place: arrays.add(old, found[place]) for place, old in totals.summed.items()},
-            stacked=gradient.items.write(totals.stacked, at, item),
+            stacked=gradient.items.write(totals.stacked, self._item_of(at), item),
         )
 
     def _refilled(self, progress: Progress) -> Progress:
@@ -289,7 +291,7 @@ class Interpreter:
         is_taped = tape is not None
 
         def step(count: Tensor, state: Tensors, collected: Contents, tape: Contents) -> Any:
-            at = start + count
+            at = self._item_of(start + count)
             stepped = self.run(at, state, ys is not None, is_taped)
             if ys is not None:
                 collected = ys.write(collected, at, stepped.y)
@@ -301,12 +303,20 @@ class Interpreter:
         _, state, collected, tape = self.arrays.while_loop(lambda n, *_: n < steps, step, begun)
         return state, collected, tape
 
+    def _item_of(self, step: Tensor) -> Tensor:
+        return self.moves.length - 1 - step if self.from_end else step
+
     def _move(self, index: Tensor) -> LoopMove:
         return LoopMove._make(column[index] for column in self.moves.table)
 
 
 def fixed_interpreter(
-    arrays: Arrays, plan: LoopPlan, run: Run, snapshots: Stack, residuals_like: Sequence[Any]
+    arrays: Arrays,
+    plan: LoopPlan,
+    run: Run,
+    snapshots: Stack,
+    residuals_like: Sequence[Any],
+    from_end: bool,
 ) -> Interpreter:
     """Return an interpreter for a plan that is known while tracing, with its tape in arrays.
 
@@ -320,7 +330,7 @@ def fixed_interpreter(
         length=arrays.integers(length),
     )
     tape = ArrayStore(arrays, -min(plan.moves), residuals_like)
-    return Interpreter(arrays, moves, run, snapshots if turn else None, tape)
+    return Interpreter(arrays, moves, run, snapshots if turn else None, tape, from_end)
 
 
 def snapshot_slots(plan: LoopPlan) -> int:

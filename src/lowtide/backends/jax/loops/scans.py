@@ -49,6 +49,7 @@ class _Form:
     """These three have the shapes and dtypes of one step's."""
     length: int
     truncate: int | None
+    reverse: bool
     swap: str | None
 
 
@@ -99,14 +100,14 @@ def scan(loop: Loop, choose: Chooser) -> Scanned:
             results = step(*carry, *item, *given[own:])
             return list(results[:count]), results[count:]
 
-        carry, ys = jax.lax.scan(body, list(given[:count]), given[count:own], length)
+        carry, ys = jax.lax.scan(body, list(given[:count]), given[count:own], length, loop.reverse)
         return [*carry, *ys]
 
     arguments = [*loop.init, *loop.xs, *closed.consts]
     if not length:
         results = whole(*arguments)
     else:
-        form = _Form(carry_like, items, ys_like, length, loop.truncate, loop.swap)
+        form = _Form(carry_like, items, ys_like, length, loop.truncate, loop.reverse, loop.swap)
         results = with_gradient(whole, partial(_forward, step, form, choose), arguments)
     return Scanned(results[:count], results[count:])
 
@@ -138,7 +139,7 @@ def _forward(
         def run(at: Any, state: list[Any], first: bool, taped: bool) -> Stepped:
             return step.run([*state, *given_at(at, fixed)], first, taped)
 
-        return fixed_interpreter(arrays, plan, run, snapshots, step.residuals_like)
+        return fixed_interpreter(arrays, plan, run, snapshots, step.residuals_like, form.reverse)
 
     def forward(given: list[Any]) -> Any:
         ys = ArrayStore(arrays, form.length, form.ys)

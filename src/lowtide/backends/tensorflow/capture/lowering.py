@@ -238,6 +238,8 @@ class _Builder:
         outputs = []
         for position, (spec, size, base) in enumerate(zip(made, sizes, bases, strict=True)):
             pieces = summary.trips if summary and spec.dtype == VARIANT else None
+            if summary and spec.dtype == RESOURCE:
+                pieces = summary.pieces(size)
             value = self._add_value(
                 Value(size, base=base, device=device, pieces=pieces or 1, dense=spec.is_dense), spec
             )
@@ -281,6 +283,7 @@ class _Builder:
                 axis=_axis(last, made[0], is_exact) if kind == "concat" else 0,
                 scratch=0 if device else kernel.scratch.held,
                 fixed_scratch=0 if device else kernel.scratch.fixed,
+                scratch_pieces=summary.pieces(summary.scratch) if summary else 1,
                 reuses=tuple(inputs[position] for position in kernel.reuses),
                 effect=effect,
                 reads=reads,

@@ -50,14 +50,22 @@ class Summary:
     """For a call, each result's type and shape where the function knows them."""
     is_guessed: bool = False
     """Whether `trips` is known only at run time."""
+    piece: int = 0
+    """If it is not 0, the largest allocation in its scratch and behind a handle that it returns."""
+
+    def pieces(self, size: int) -> int:
+        return max(1, size // self.piece) if self.piece else 1
 
 
 Runner = Callable[[str, Sequence[Any]], Outcome]
 
 
-def declare(call: tf.Operation, seconds: float, scratch: int, held: int) -> None:
-    """Give a call figures of its own. `held` bytes live as long as the handle that it returns."""
-    figures = tf.compat.v1.AttrValue(list={"f": [seconds], "i": [scratch, held]})
+def declare(call: tf.Operation, seconds: float, scratch: int, held: int, piece: int) -> None:
+    """Give a call figures of its own. `held` bytes live as long as the handle that it returns.
+
+    No allocation in those or in its scratch exceeds `piece` bytes. With 0, each is one allocation.
+    """
+    figures = tf.compat.v1.AttrValue(list={"f": [seconds], "i": [scratch, held, piece]})
     private.set_attribute(call, _DECLARED, figures)
 
 
@@ -75,9 +83,14 @@ def summarize(
     """
     attributes = node.proto.attr
     if is_declared(node):
-        (seconds,), (scratch, held) = attributes[_DECLARED].list.f, attributes[_DECLARED].list.i
+        (seconds,), (scratch, held, piece) = (
+            attributes[_DECLARED].list.f,
+            attributes[_DECLARED].list.i,
+        )
         sizes = [held if dtype == RESOURCE else 0 for dtype in attributes["Tout"].list.type]
-        return Summary(seconds, scratch, sizes, [None] * len(sizes), [None] * len(sizes))
+        return Summary(
+            seconds, scratch, sizes, [None] * len(sizes), [None] * len(sizes), piece=piece
+        )
     if node.op in ("While", "StatelessWhile"):
         trips, guess = _length(node, [argument.constant for argument in arguments], context)
         if guess:

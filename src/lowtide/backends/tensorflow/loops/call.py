@@ -47,7 +47,7 @@ class LoopCall:
         self._loop, self._length, self._traced = loop, length, traced
         self._step = traced.step
         specs = tuple(tf.TensorSpec(x.shape, x.dtype) for x in loop.xs)
-        layout = Layout(specs, loop.rows, loop.truncate, loop.swap)
+        layout = Layout(specs, loop.rows, loop.truncate, loop.reverse, loop.swap)
         self._programs, measure = _programs_for(traced.step, layout)
         self._choose = partial(_chosen, measure, choose)
         self._eager = tf.executing_eagerly()
@@ -198,7 +198,13 @@ class LoopCall:
         if self._loop.swap and devices.current().gpu:
             writes, reads = _transfers(plan, forward)
             seconds += blocking_seconds(self._loop.swap, footprint.snapshot, writes, reads)
-        control_flow.declare(call, seconds, scratch, plan.held if forward else 0)
+        control_flow.declare(
+            call, seconds, scratch, plan.held if forward else 0, self._piece(found)
+        )
+
+    def _piece(self, found: LoopCosts) -> int:
+        """Return a bound on one allocation. Snapshots and taped steps each have their own."""
+        return max(found.footprint.snapshot, found.footprint.taped, found.largest)
 
     def _check_repeatable(self) -> None:
         if name := self._programs.functions.unrepeatable:

@@ -17,6 +17,7 @@ from lowtide.backends.tensorflow.graphdef import functions
 from lowtide.backends.tensorflow.loops import arrays, draws
 from lowtide.backends.tensorflow.loops.body import Traced
 from lowtide.backends.tensorflow.loops.call import LoopCall, read_variable
+from lowtide.backends.tensorflow.loops.memory import LoopCosts
 from lowtide.backends.tensorflow.loops.programs import new_variable
 from lowtide.backends.tensorflow.loops.step_functions import StepFunctions
 from lowtide.graph.cotangents import Bits
@@ -106,6 +107,9 @@ class CompiledLoopCall(LoopCall):
         self._chosen = self._chosen._replace(plan=replace(self._chosen.plan, held=0))
         super()._annotate(call, forward)
 
+    def _piece(self, found: LoopCosts) -> int:
+        return 0  # a compiled program takes its memory as one block
+
     def _call(self, fn: Callable[..., Any], *more: Any) -> Any:
         """Return `fn(interpreter, arguments, given, *more)`, run as one compiled operation."""
         assert self._chosen is not None
@@ -118,7 +122,9 @@ class CompiledLoopCall(LoopCall):
             own = list(map(read_variable, handles, [*step.written, *step.read]))
             _assign(handles[len(step.written) :], read)
             run = partial(self._functions.run, xs, given, None)
-            interpreter = fixed_interpreter(arrays, plan, run, snapshots, self._residuals)
+            interpreter = fixed_interpreter(
+                arrays, plan, run, snapshots, self._residuals, self._loop.reverse
+            )
             results = fn(interpreter, tensors, given, *more)
             _assign(handles, own)
             return results

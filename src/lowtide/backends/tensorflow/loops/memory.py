@@ -25,6 +25,8 @@ class LoopCosts:
     footprint: Footprint
     stacked: int
     """Bytes in all the ys."""
+    largest: int
+    """Bytes in the largest tensor or scratch of a step."""
     forward_seconds: float
     backward_seconds: float
 
@@ -79,6 +81,7 @@ def figures(
         stacked=2 * stacked,
     )
     forward = sum(op.cost for op in graph.ops if op.name in step.forward)
+    largest = max([copied, *(max(op.scratch, graph.bytes_made(op.outputs)) for op in graph.ops)])
     return LoopCosts(
-        footprint, stacked, forward_seconds=forward, backward_seconds=graph.cost - forward
+        footprint, stacked, largest, forward_seconds=forward, backward_seconds=graph.cost - forward
     )

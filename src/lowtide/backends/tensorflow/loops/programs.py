@@ -39,6 +39,7 @@ class Layout:
     xs: tuple[tf.TensorSpec, ...]
     rows: int | None
     truncate: int | None
+    reverse: bool
     swap: str | None
 
 
@@ -85,7 +86,9 @@ class LoopPrograms:
 
     def _interpreter(self, moves: Moves, xs: Any, given: Any) -> Interpreter:
         run = partial(self.functions.run, xs, given, self.layout.rows)
-        return Interpreter(arrays, moves, run, self._snapshots, self._tape, tf.cond)
+        return Interpreter(
+            arrays, moves, run, self._snapshots, self._tape, self.layout.reverse, tf.cond
+        )
 
     def _forward(self, keeps: bool, moves: Moves, tensors: Sequence[Any]) -> list[Any]:
         state, xs, read, closed = self.step.grouped(tensors)

@@ -78,12 +78,15 @@ def _plain_scan(loop: Loop) -> Scanned:
     """Run the framework's own loop, which holds what it likes and can be exported."""
     length, rows = _length(loop), loop.rows
 
+    def item_of(at: Any) -> Any:
+        return length - 1 - at if loop.reverse else at
+
     def advance(at: Any, carry: Any) -> tuple[list[Any], list[Any]]:
         if loop.truncate:
             cut = (at > 0) & tf.equal(at % loop.truncate, 0)
             carry = [tf.where(cut, tf.stop_gradient(leaf), leaf) for leaf in carry]
         return loop.step(
-            carry, [x[at * rows : (at + 1) * rows] if rows else x[at] for x in loop.xs]
+            carry, [x[at * rows : (at + 1) * rows] if rows else x[item_of(at)] for x in loop.xs]
         )
 
     if tf.executing_eagerly() and length:
@@ -91,13 +94,19 @@ def _plain_scan(loop: Loop) -> Scanned:
         for at in range(length):
             carry, y = advance(at, carry)
             results.append(y)
+        if loop.reverse:
+            results.reverse()
         return Scanned(
             carry, [tf.concat(y, 0) if rows else tf.stack(y) for y in zip(*results, strict=True)]
         )
 
     def body(at: Any, carry: Any, lists: Any) -> Any:
         carry, y = advance(at, carry)
-        return at + 1, carry, [items.write(at, leaf) for items, leaf in zip(lists, y, strict=True)]
+        return (
+            at + 1,
+            carry,
+            [items.write(item_of(at), leaf) for items, leaf in zip(lists, y, strict=True)],
+        )
 
     ys = trace_step(loop, [_item_spec(x, rows) for x in loop.xs], differentiate=False).step.ys
     lists = [

@@ -1,0 +1,167 @@
+"""Keras's recurrent layers under a budget, against the same layers without one."""
+
+import framework as fw
+import keras
+import numpy as np
+import pytest
+from helpers import assert_same, numbers, precision, sgd, state, step_memory
+from keras import layers
+
+import lowtide
+
+pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
+
+ROWS, STEPS, WIDTH, UNITS = 6, 48, 3, 16
+X = np.array(numbers(ROWS, STEPS, WIDTH))
+X[1, 30:] = X[2, :9] = X[3, 11:20] = X[4] = 0  # padding at either end, a gap, and an empty row
+
+
+class NoisyCell(layers.Layer):
+    """Its output is not its state, and on TensorFlow it draws at each step."""
+
+    state_size, output_size = [UNITS], UNITS
+
+    def __init__(self):
+        super().__init__()
+        self.mix = layers.Dense(UNITS, "tanh")
+        self.drop = layers.Dropout(0.25 if fw.BACKEND == "tensorflow" else 0)
+
+    def build(self, shape):
+        self.mix.build((None, shape[-1] + UNITS))
+
+    def call(self, x, states, training=False):
+        mixed = self.mix(keras.ops.concatenate([x, states[0]], -1))
+        return keras.ops.sin(mixed), [self.drop(keras.ops.tanh(mixed), training=training)]
+
+
+def from_learnt_states(x):
+    start = [layers.Dense(UNITS)(x[:, 0]) for _ in range(2)]
+    return layers.LSTM(UNITS, return_sequences=True, return_state=True)(x, initial_state=start)
+
+
+def convolved(x):
+    frames = layers.Reshape((STEPS, WIDTH, 1, 1))(x)
+    return layers.ConvLSTM2D(8, (3, 1), padding="same", dropout=0.25)(frames)
+
+
+def stacked(x):
+    return layers.RNN([layers.LSTMCell(UNITS, dropout=0.25), layers.LSTMCell(UNITS)])(x)
+
+
+# Each has how it is applied, and whether its input is masked.
+CASES = {
+    "dropout": (lambda x: layers.LSTM(UNITS, dropout=0.25)(x), False),
+    "recurrent dropout": (lambda x: layers.GRU(UNITS, recurrent_dropout=0.25)(x), True),
+    "fused on JAX": (lambda x: layers.GRU(UNITS, dropout=0.25, go_backwards=True)(x), False),
+    "backwards": (lambda x: layers.GRU(UNITS, go_backwards=True, return_sequences=True)(x), True),
+    "zeros for the mask": (lambda x: layers.LSTM(UNITS, zero_output_for_mask=True)(x), True),
+    "both ways": (
+        lambda x: layers.Bidirectional(layers.GRU(UNITS, return_sequences=True))(x),
+        True,
+    ),
+    "stateful": (lambda x: layers.LSTM(UNITS, stateful=True)(x), False),
+    "initial state": (from_learnt_states, True),
+    "convolutional": (convolved, False),
+    "stacked cells": (stacked, True),
+    "own cell": (lambda x: layers.RNN(NoisyCell(), return_sequences=True)(x), True),
+}
+
+
+def model_for(case, **options):
+    keras.utils.set_random_seed(0)
+    apply, is_masked = CASES[case]
+    given = keras.Input(batch_shape=(ROWS, None if case == "dropout" else STEPS, WIDTH))
+    made = keras.tree.flatten(apply(layers.Masking()(given) if is_masked else given))
+    # Masked steps count too, so that what stands in their place is compared.
+    means = [keras.ops.mean(keras.ops.sin(y), tuple(range(1, y.ndim)))[:, None] for y in made]
+    model = keras.Model(given, layers.Dense(1)(keras.ops.concatenate(means, -1)))
+    model.compile(sgd(keras), "mse", **options)
+    return model
+
+
+def trained(model, batches=(X, X)):
+    return [model.train_on_batch(x, numbers(ROWS, 1)) for x in batches], state(model)
+
+
+@pytest.fixture
+def chosen(monkeypatch):
+    """For each step that was planned, whether its loops are not the layers' own."""
+    from lowtide.transforms.decision import Decision
+
+    flags, program = [], Decision.program
+
+    def noted(decision, stream):
+        flags.append(decision.trace is not decision.whole)
+        return program(decision, stream)
+
+    monkeypatch.setattr(Decision, "program", noted)
+    return flags
+
+
+@pytest.mark.sample(every=5)
+@pytest.mark.parametrize("compiled", [True] if fw.BACKEND == "jax" else [False, True])
+@pytest.mark.parametrize("case", CASES)
+def test_a_layer_trains_the_same_with_a_planned_loop(case, compiled, chosen):
+    expected = trained(model_for(case, jit_compile=compiled))
+    model = lowtide.limit(model_for(case, jit_compile=compiled), "min", split=False)
+    assert_same(trained(model), expected, 1e-5)
+    assert chosen == [True]
+
+
+@pytest.mark.slow
+def test_lengths_may_vary_and_precision_may_be_mixed(chosen):
+    with precision(keras, "mixed_bfloat16"):
+        batches = X, X[:, :37]
+        expected = trained(model_for("dropout"), batches)
+        assert_same(trained(lowtide.limit(model_for("dropout"), "min"), batches), expected, 2e-2)
+    assert chosen == [True, True]
+
+
+def test_the_layers_own_loop_stays_where_it_fits_or_nothing_may_be_recomputed(chosen):
+    trained(lowtide.limit(model_for("dropout"), "1GB"))
+    trained(lowtide.limit(model_for("dropout"), "min", recompute=False))
+    assert chosen == [False, False]
+    assert "lowtide" not in keras.layers.LSTM.inner_loop.__code__.co_filename
+
+
+@pytest.mark.rotates
+def test_a_long_sequence_keeps_a_budget_far_below_its_tape():
+    rows, steps, units = 256, 100, 256
+    model = keras.Sequential([keras.Input((steps, 4)), layers.LSTM(units), layers.Dense(1)])
+    model.compile(sgd(keras), "mse")
+    x, y = numbers(rows, steps, 4), numbers(rows, 1)
+    room = 2 * rows * steps * units * 4  # the four gates alone take twice this
+    budget = lowtide.explain(model, x, y, budget="1GB").resident + room
+    assert step_memory(lowtide.limit(model, budget), x, y) <= room
+
+
+@pytest.mark.rotates
+def test_a_function_plans_the_layers_that_it_calls(chosen):
+    layer, x = layers.LSTM(UNITS), fw.constant(X)
+    layer.build(X.shape)
+    planned = fw.with_gradients(layer, [layer], lambda step: lowtide.function(step, "min"))
+    assert_same(planned(x), fw.with_gradients(layer, [layer])(x), 1e-5)
+    assert chosen == [True]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:lowtide. the peak rests on estimates")
+def test_a_second_order_gradient_keeps_the_layers_own_loop(chosen):
+    layer, x = layers.SimpleRNN(UNITS), fw.constant(X)
+    layer.build(X.shape)
+
+    def penalty(x):
+        return keras.ops.square(fw.value_and_gradient(layer, x)[1])
+
+    step = fw.with_gradients(penalty, transform=lambda step: step)
+    with pytest.warns(lowtide.LowtideWarning, match="recurrent layers cannot be planned"):
+        assert_same(lowtide.function(step, "min")(x), step(x), 1e-5)
+
+
+@pytest.mark.rotates
+@pytest.mark.needs("tapes")
+def test_a_checkpoint_plans_the_layers_that_it_calls():
+    layer, x = layers.GRU(64), fw.constant(np.tile(X, (20, 4, 1)))
+    layer.build(x.shape)
+    planned = lowtide.checkpoint(layer, x.shape[0] * x.shape[1] * 64 * 4)
+    assert_same(fw.with_gradients(planned, [layer])(x), fw.with_gradients(layer, [layer])(x), 1e-5)
