@@ -25,7 +25,7 @@ pytestmark = pytest.mark.rotates
 @pytest.mark.costly
 def test_swapping_alone_keeps_the_budget_and_repeats_nothing(library, tmp_path):
     plain, model = (compiled(library, depth=DEPTH) for _ in range(2))
-    lowtide.limit(model, 8 * ACTIVATION, swap=tmp_path, recompute=False)
+    lowtide.limit(model, 8 * ACTIVATION, swap=tmp_path, recompute=False, split=False)
     report = lowtide.explain(model, X, Y)
     before, after = (added_by(lambda m=m: m.train_on_batch(X, Y)) for m in (plain, model))
     assert_same(state(model), state(plain))

@@ -13,6 +13,7 @@ import numpy as np
 from lowtide.graph import MADE, Op, Piece, SliceLoop
 from lowtide.graph.axes import WHOLE, Factor
 from lowtide.graph.passes.slicing.survey import Survey
+from lowtide.graph.passes.slicing.ties import Care
 
 _TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float64": 1e-12, "complex128": 1e-12}
 
@@ -67,7 +68,7 @@ def loops_around(graph, index):
     is also cut along every factor of every axis that passes through it, and a pad or a crop along
     the axis of its border.
     """
-    op, survey = graph.ops[index], Survey(graph, 1)
+    op, survey = graph.ops[index], Survey(graph, 1, (), Care())
     survey.sliceable[index] = True
     shapes = [graph.values[value].shape for value in (*op.inputs, *op.outputs)]
     labels = (*op.axes.inputs, *op.axes.outputs)

@@ -137,7 +137,7 @@ def test_a_size_known_only_at_run_time_is_estimated_with_one_notice():
     planned, x = lowtide.function(step, "min"), activations()
     with pytest.warns(lowtide.LowtideWarning, match="known only at run time") as caught:
         results = [planned(x), planned(-x)]
-    assert sum(warning.category is lowtide.LowtideWarning for warning in caught) == 1
+    assert sum("rests on estimates" in str(warning.message) for warning in caught) == 1
     assert_same(results, [step(x), step(-x)])
     assert lowtide.explain(planned, x).guesses
 

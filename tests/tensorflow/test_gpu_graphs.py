@@ -68,9 +68,9 @@ def of_kind(protos, op):
     return [proto for proto in protos if proto.op == op]
 
 
-def recurrent(library=keras, layer="LSTM"):
-    layers = library.layers
-    return library.Sequential([library.Input((8, 4)), getattr(layers, layer)(32), layers.Dense(3)])
+def recurrent(library=keras, layer="LSTM", **options):
+    loop = getattr(library.layers, layer)(32, **options)
+    return library.Sequential([library.Input((8, 4)), loop, library.layers.Dense(3)])
 
 
 def chain(ending=lambda h: h):
@@ -190,7 +190,7 @@ def test_one_pass_at_a_time_gives_the_same_jacobian(monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*known only at run time")
 @pytest.mark.parametrize("budget", [None, "min"])
 def test_each_gradient_of_a_persistent_tape_has_its_own_reserve_space(with_cudnn, budget):
-    model = recurrent()
+    model = recurrent(use_cudnn=True)
     block = lowtide.checkpoint(lambda x: model(x), budget)
 
     def step(x):
