@@ -51,7 +51,7 @@ def example(rows=16384, width=32, depth=24):
 @pytest.mark.costly
 def test_the_measured_peak_keeps_the_budget(swap, tmp_path):
     arguments, plain = example(), fw.jit(gradient)
-    options = {"swap": tmp_path, "recompute": False} if swap else {}
+    options = {"swap": tmp_path, "recompute": False, "split": False} if swap else {}
     planned = lowtide.function(gradient, "20MiB", jit_compile=True, **options)
     measured = added_by(lambda: planned(*arguments))
     assert 6 * MIB < measured.added <= 18 * MIB  # the input takes 2 MiB

@@ -82,7 +82,7 @@ def test_the_budget_holds_with_the_workspace_of_convolutions():
 
         return fw.value_and_gradient(forward, kernels)
 
-    planned, plain = lowtide.function(step, "40%"), fw.traced(step)
+    planned, plain = lowtide.function(step, "40%", split=False), fw.traced(step)
     report = lowtide.explain(planned, kernels, x)
     peak = report.resident + added_by(lambda: planned(kernels, x)).added
     assert report.budget / 2 < peak <= report.budget

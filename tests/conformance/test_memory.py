@@ -1,6 +1,7 @@
 """Budgets against measured memory, and against each other."""
 
 import gc
+from functools import partial
 
 import framework as fw
 import keras
@@ -21,8 +22,9 @@ def test_the_minimum_holds_where_the_plain_step_would_run_two_loops_at_once():
     model = keras.Sequential([keras.Input((16, 32)), both_ways])
     model.compile("sgd", "mse")
     x, y = np.ones((512, 16, 32), "float32"), np.ones((512, 256), "float32")
-    report = lowtide.explain(model, x, y)
-    peak = report.resident + step_memory(lowtide.limit(model, report.minimum), x, y)
+    limited = partial(lowtide.limit, model, recompute="cheap")  # so the layer keeps its own loops
+    report = lowtide.explain(limited(), x, y)
+    peak = report.resident + step_memory(limited(report.minimum), x, y)
     assert peak <= report.minimum
 
 

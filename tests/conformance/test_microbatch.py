@@ -194,8 +194,8 @@ def test_auto_chooses_slices_that_fit_and_explain_and_verify_know_them():
     x, y = map(fw.constant, batch(8 * ROWS))
     plain, model = compiled(keras, depth=8), compiled(keras, depth=8)
     assert not lowtide.explain(lowtide.limit(model, microbatch="auto"), x, y).planned
-    budget = lowtide.explain(plain, x, y).minimum // 2
-    report = lowtide.explain(lowtide.limit(model, budget, microbatch="auto"), x, y)
+    budget = lowtide.explain(lowtide.limit(model, split=False), x, y).minimum // 2
+    report = lowtide.explain(lowtide.limit(model, budget, split=False, microbatch="auto"), x, y)
     assert 1 < report.microbatch < 4 * ROWS
     assert report.resident + added_by(lambda: model.train_on_batch(x, y)).added <= budget
     added_by(lambda: plain.train_on_batch(x, y))
