@@ -7,7 +7,7 @@ from curves import limited
 from harness import ENVIRONMENTS
 from shares import budget_for, plain_contender, print_race, share
 
-SHARES = {"lstm": "1/10", "conv-lstm": "1/4", "tagger": "1/3"}
+SHARES = {"lstm": "1/10", "conv-lstm": "1/4", "tagger": "1/3", "scanned": "1/5"}
 
 
 def build(name):

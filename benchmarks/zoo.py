@@ -145,6 +145,47 @@ def tagger(batch=256, length=128, units=256, words=1000, tags=10):
     return model, x, random.integers(0, tags, (batch, length), "int32")
 
 
+class ScannedBlocks(layers.Layer):
+    """Transformer blocks whose weights are stacked and run by `lax.scan`, as in Flax. JAX only."""
+
+    def __init__(self, blocks, heads):
+        super().__init__()
+        self.blocks, self.heads = blocks, heads
+
+    def build(self, shape):
+        width = shape[-1]
+        sizes = (width, 3 * width), (width, width), (width, 4 * width), (4 * width, width)
+        start = keras.initializers.RandomNormal(stddev=0.02)
+        self.kernels = [self.add_weight((self.blocks, *size), start) for size in sizes]
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        import jax
+
+        def block(x, kernels):
+            joint, merge, up, down = kernels
+            parts = (jax.nn.standardize(x) @ joint).reshape(*x.shape[:2], 3, self.heads, -1)
+            attended = jax.nn.dot_product_attention(
+                *jax.numpy.unstack(parts, axis=2), is_causal=True
+            )
+            x += attended.reshape(x.shape) @ merge
+            return x + jax.nn.gelu(jax.nn.standardize(x) @ up) @ down, None
+
+        return jax.lax.scan(block, x, [kernel.value for kernel in self.kernels])[0]
+
+
+def scanned(batch=4, length=256, blocks=24, width=256, heads=4, words=1000):
+    """Build a language model whose blocks are stacked with `lax.scan`."""
+    stack = [layers.Embedding(words, width), ScannedBlocks(blocks, heads)]
+    head = layers.Dense(words, activation="softmax")
+    model = keras.Sequential([keras.Input((length,), dtype="int32"), *stack, head])
+    model.compile("adam", LOSS)
+    tokens = np.random.default_rng(0).integers(0, words, (2, batch, length), "int32")
+    return model, *tokens
+
+
 MODELS = {
     "densenet121": lambda: application("DenseNet121"),
     "densenet-bc-100": densenet,
@@ -200,4 +241,4 @@ class Block(layers.Layer):
         return self.dropout(x, training=training)
 
 
-RECURRENT = {"lstm": lstm, "conv-lstm": conv_lstm, "tagger": tagger}
+RECURRENT = {"lstm": lstm, "conv-lstm": conv_lstm, "tagger": tagger, "scanned": scanned}

@@ -3,16 +3,30 @@
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 Outline = Hashable
 """The containers without their leaves."""
 
 
-def flatten(value: Any) -> tuple[list[Any], Outline]:
-    """Return the leaves of lists, tuples, named tuples, dicts and dataclasses, and the outline."""
+class Opened(NamedTuple):
+    """A container that only its framework knows."""
+
+    children: dict[str, Any]
+    """By the step that reaches each, such as ".weight"."""
+    rebuild: Callable[[list[Any]], Any]
+
+
+Opener = Callable[[Any], Opened | None]
+
+
+def flatten(value: Any, opener: Opener | None = None) -> tuple[list[Any], Outline]:
+    """Return the leaves of lists, tuples, named tuples, dicts and dataclasses, and the outline.
+
+    An `opener` is asked about each value first.
+    """
     leaves: list[Any] = []
-    return leaves, _outline(value, leaves)
+    return leaves, _outline(value, leaves, opener)
 
 
 def unflatten(outline: Outline, leaves: Iterable[Any]) -> Any:
@@ -24,9 +38,9 @@ def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
     return unflatten(outline, map(fn, leaves))
 
 
-def paths(value: Any) -> list[str]:
+def paths(value: Any, opener: Opener | None = None) -> list[str]:
     """Return for each leaf how Python would reach it, such as "['h'][0]"."""
-    return list(_paths(flatten(value)[1]))
+    return list(_paths(flatten(value, opener)[1]))
 
 
 def _paths(outline: Any) -> Iterator[str]:
@@ -35,14 +49,18 @@ def _paths(outline: Any) -> Iterator[str]:
         return
     kind, keys, outlines = outline
     for key, child in zip(keys or range(len(outlines)), outlines, strict=True):
-        step = f".{key}" if dataclasses.is_dataclass(kind) else f"[{key!r}]"
+        step = str(key)  # an opener gives whole steps
+        if isinstance(kind, type):
+            step = f".{key}" if dataclasses.is_dataclass(kind) else f"[{key!r}]"
         yield from (step + path for path in _paths(child))
 
 
-def _outline(value: Any, leaves: list[Any]) -> Outline:
-    kind: type = type(value)
+def _outline(value: Any, leaves: list[Any], opener: Opener | None) -> Outline:
+    kind: Any = type(value)
     keys: tuple[Any, ...] = ()
-    if isinstance(value, dict):
+    if opened := opener and opener(value):
+        kind, keys, children = opened.rebuild, tuple(opened.children), [*opened.children.values()]
+    elif isinstance(value, dict):
         keys, children = tuple(value), list(value.values())
         kind = kind if isinstance(value, OrderedDict) else dict
     elif isinstance(value, list):
@@ -55,7 +73,7 @@ def _outline(value: Any, leaves: list[Any]) -> Outline:
     else:
         leaves.append(value)
         return None
-    return kind, keys, tuple(_outline(child, leaves) for child in children)
+    return kind, keys, tuple(_outline(child, leaves, opener) for child in children)
 
 
 def _build(outline: Any, leaves: Iterator[Any]) -> Any:
@@ -63,6 +81,8 @@ def _build(outline: Any, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind, keys, outlines = outline
     children = [_build(child, leaves) for child in outlines]
+    if not isinstance(kind, type):
+        return kind(children)
     if issubclass(kind, dict):
         return kind(zip(keys, children, strict=True))
     if kind in (list, tuple):

@@ -58,6 +58,18 @@ class Work(NamedTuple):
     """Kernels that it starts after its first."""
 
 
+class Trips(NamedTuple):
+    """What is known of the user's loop that an operation runs, or runs one pass of."""
+
+    length: int | None
+    """None if it is known only at run time."""
+    repeated: int | None = None
+    """How many steps its plan runs again. None if it has no plan, and so is opaque."""
+    number: int = 0
+    """Which of the step's loops with options it is, if it is one."""
+    is_backward: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class Op:
     """One operation. A pure one may run again on the same inputs; an effect runs once."""
@@ -82,6 +94,7 @@ class Op:
     """Of a concatenation. It counts from the end only if the shapes are estimates."""
     backward: bool = False
     """Part of a gradient, or computed from one."""
+    trips: Trips | None = None
 
     # What it does with memory.
     scratch: int = 0

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, overload
 
 from lowtide import backends
@@ -89,6 +88,6 @@ def function(
 
     @unconverted
     def decorate(fn: Callable[..., Any]) -> PlannedFunction:
-        return PlannedFunction(fn, options, chosen, donate, partial(loops_planned, options))
+        return PlannedFunction(fn, options, chosen, donate, loops_planned)
 
     return decorate if target is None else decorate(target)

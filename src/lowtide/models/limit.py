@@ -160,7 +160,7 @@ class _Limit:
             with (
                 trainability.restored() if trainer.IGNORES_LATE_FREEZING else nullcontext(),
                 cut_points.marked(kinds.descendants(model), self._cut_names),
-                loops_planned(self._options),
+                loops_planned(),
             ):
                 yield
 

@@ -8,10 +8,10 @@ from lowtide import backends, structure
 from lowtide.budget import BudgetLike
 from lowtide.errors import TraceError
 from lowtide.models import kinds
-from lowtide.models.keras import hooks, private
+from lowtide.models.keras import hooks, scans
 from lowtide.models.keras.added_losses import AddedLosses
-from lowtide.models.keras.call_state import set_masks
 from lowtide.models.keras.detect import has_symbols
+from lowtide.models.keras.scans import masked, with_masks
 from lowtide.models.keras.stateless import CarriedVariables, carrying
 from lowtide.models.taped.layer_checkpoints import checkpointed_call
 from lowtide.notices import Warner
@@ -21,8 +21,6 @@ from lowtide.transforms import scan as loops
 from lowtide.transforms.function import prevent_unwrapping
 from lowtide.transforms.options import SwapLike, check_count, check_options
 from lowtide.transforms.scan import Named
-
-_MASK = "the Keras mask of "
 
 
 @unconverted
@@ -78,33 +76,10 @@ def scan(
     snapshots = None if snapshots is None else check_count("snapshots", snapshots)
     truncate = None if truncate is None else check_count("truncate", truncate)
     _refuse_symbols("scan", (init, xs))
-    backend, losses = backends.choose((init, xs), backends.names_used_by(f)), AddedLosses()
-    framework = backend.needs(backend.loops, "lowtide.scan")
-    arrays = framework.arrays
-
-    def loop(variables: CarriedVariables) -> tuple[Named, Named]:
-        def step(carry: Named, x: Any) -> tuple[Named, Named]:
-            with variables.holding(carry["variables"]) as state, losses.taken() as added:
-                result = framework.converted(f)(_masked(carry, "carry"), x)
-            if not isinstance(result, tuple | list) or len(result) != 2:
-                raise TypeError(
-                    f"f must return a pair (carry, y), not a {type(result).__name__}. "
-                    "If there is nothing to collect, return (carry, None)."
-                )
-            carry = _with_masks("carry", result[0]) | {"variables": state}
-            return carry, {"y": result[1], "losses": added}
-
-        start = _with_masks("carry", init) | {"variables": variables.read()}
-        carry, ys = loops.scan(
-            backend, step, start, xs, options, length, snapshots, truncate, reverse
-        )
-        variables.write(carry["variables"])
-        return carry, ys
-
-    carry, ys = carrying(backend, loop)
-    # A call of a model clears the losses of the one before.
-    losses.restore(ys["losses"], lambda y, cleared: arrays.sum(y[-1:] if cleared else y, 0))
-    return _masked(carry, "carry"), ys["y"]
+    backend = backends.choose((init, xs), backends.names_used_by(f))
+    step = backend.needs(backend.loops, "lowtide.scan").converted(f)
+    settings = {"length": length, "snapshots": snapshots, "truncate": truncate, "reverse": reverse}
+    return scans.scan(backend, step, init, xs, options, **settings)
 
 
 @unconverted
@@ -160,22 +135,22 @@ def _sliced(fn: Callable[..., Any], args: Any, kwargs: Any, size: int, warn: War
 
     def run(call: Callable[..., Any], traced: bool, variables: CarriedVariables) -> Any:
         def on_slice(carry: Named, part: Named) -> tuple[Named, Named]:
-            its_args, its_kwargs = _masked(part, "args"), _masked(part, "kwargs")
+            its_args, its_kwargs = masked(part, "args"), masked(part, "kwargs")
             with variables.holding(carry["variables"]) as state, losses.taken() as added:
                 result = call(*its_args, **its_kwargs)
             rows = next(filter(framework.is_batch, structure.flatten(part)[0]))
             each_row = [arrays.fill_rows(arrays.sum(loss), rows) for loss in added]
-            return {"variables": state}, {**_with_masks("result", result), "losses": each_row}
+            return {"variables": state}, {**with_masks("result", result), "losses": each_row}
 
         start = {"variables": variables.read()}
-        batch = _with_masks("args", args) | _with_masks("kwargs", kwargs)
+        batch = with_masks("args", args) | with_masks("kwargs", kwargs)
         carry, joined, changed = loops.in_slices(framework, on_slice, start, batch, size, traced)
         variables.write(carry["variables"])
         if changed is not None:
             paths = (v.path for v in variables.changed if is_state(v))
             warn_of_state(warn, layers_with_state([*changed, *paths]))
         losses.restore(joined["losses"], lambda each_row, _: arrays.mean(each_row))
-        return _masked(joined, "result")
+        return masked(joined, "result")
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
         tapes = backend.needs(backend.tapes, "lowtide.microbatch of code that cannot be traced")
@@ -205,17 +180,6 @@ def warn_of_state(warn: Warner, layers: list[str]) -> None:
             "BatchNormalization does, now does so from each micro-batch, so results differ from "
             "the whole batch's. A budget without micro-batches keeps them the same.",
         )
-
-
-def _with_masks(name: str, tree: Any) -> Named:
-    """Name a tree and its masks, which a loop carries as tensors of their own."""
-    return {name: tree, _MASK + name: structure.map_leaves(private.mask_of, tree)}
-
-
-def _masked(named: Named, name: str) -> Any:
-    """Return the tree that `_with_masks` named, with its masks attached again."""
-    set_masks(structure.flatten(named[name])[0], structure.flatten(named[_MASK + name])[0])
-    return named[name]
 
 
 def _refuse_symbols(name: str, arguments: Any) -> None:

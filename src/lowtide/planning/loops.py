@@ -39,6 +39,10 @@ class Footprint:
     stacked: int = 0
     """The part of `visible` that is there because every step returns a result."""
     can_swap: bool = True
+    one_step: int = 0
+    """What one step and its gradient take, without the loop's own tensors."""
+    operations: int = 0
+    """In one step and its gradient."""
 
     @property
     def fixed(self) -> int:

@@ -11,6 +11,7 @@ from lowtide.planning.planner import Planner
 from lowtide.planning.schedule import with_frees
 from lowtide.planning.simulator import simulate
 from lowtide.reports.attribution import Attribution
+from lowtide.reports.loops import planned_loops
 from lowtide.reports.owners import Anatomy, Layer, owners_in
 from lowtide.reports.parts import Breakdown, LayerMemory, Point, SlicedTensor, Timeline
 from lowtide.reports.report import Report
@@ -47,6 +48,7 @@ def with_usage(
         breakdown=_breakdown(chosen, likely, batch),
         layers=_layers(plain, chosen),
         sliced=_sliced(plan.graph, anatomy) if plan else (),
+        loops=planned_loops(part, anatomy),
         plain_timeline=Timeline(1.0, plain.over_time(report.plain_peak)),
         timeline=Timeline(duration, chosen.over_time(likely)),
     )

@@ -7,6 +7,7 @@ from lowtide.reports.parts import (
     Breakdown,
     LargestBatch,
     LayerMemory,
+    PlannedLoop,
     Point,
     SlicedTensor,
     Timeline,
@@ -61,6 +62,9 @@ class Figures:
     plain_compiled: Compilation | None = None
     sliced: tuple[SlicedTensor, ...] = ()
     """In the order of the step."""
+    loops: tuple[PlannedLoop, ...] = ()
+    opaque_loops: tuple[str, ...] = ()
+    """A sentence on each large loop that no budget reaches, with what to write instead."""
 
     @property
     def fits(self) -> bool:

@@ -14,6 +14,7 @@ from lowtide.planning.ladder import SLOWEST, Plan
 from lowtide.planning.planner import Planner
 from lowtide.planning.schedule import runs
 from lowtide.planning.search.stages import Recompute
+from lowtide.reports.loops import opaque_loops
 
 _NEAR_PEAK = 0.95
 _WORTH_NAMING = 0.95  # a remedy must bring the floor down to this share
@@ -86,6 +87,7 @@ def budget_error(
     parts += _parts_of_peak(planner, plan, plan.simulation.peak + min(rounding, 0), slicing)
     if rounding > 0:
         parts.append(f"{format_bytes(rounding)} for the allocator's rounding")
+    parts += [f"the loop {text}" for text in opaque_loops(planner)]
     if graph.guesses:
         parts.append(f"all of that rests on {graph.guesses[0]}")
     remedies = [Remedy(text, peak + shift) for text, peak in _other_means(planner, slicing)]

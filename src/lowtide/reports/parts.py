@@ -79,3 +79,13 @@ class SlicedTensor:
     slices: int
     backward: bool
     """Whether those operations make gradients."""
+
+
+@dataclass(frozen=True)
+class PlannedLoop:
+    """A loop whose gradient follows a plan."""
+
+    layer: str
+    steps: int
+    repeated: int
+    """How many runs of a step are repeats."""

@@ -6,19 +6,21 @@ from dataclasses import dataclass
 from functools import partial
 
 from lowtide.backends.protocol import Backend
-from lowtide.backends.protocol.blocks import PlanFor
+from lowtide.backends.protocol.blocks import Block, PlanFor
 from lowtide.graph import Graph
 from lowtide.notices import Warner
 from lowtide.planning.ladder import Plan
 from lowtide.planning.planner import Planner
 from lowtide.planning.segments import Segmenter
-from lowtide.planning.slicing.pricing import Sliceable
 from lowtide.planning.slicing.search import SliceSearch
 from lowtide.reports.floor import Slicing, budget_error
 from lowtide.reports.status import announce_once, warn_of_idle_requests
+from lowtide.runtime.loops.choices import Choice, traced_with
+from lowtide.transforms import loop_search
 from lowtide.transforms.decision import check_swap_room, on_the_card, planner_for
 from lowtide.transforms.fitting import plan_within, smallest_plan
 from lowtide.transforms.floors import estimated_slicing
+from lowtide.transforms.loop_search import Attempt
 from lowtide.transforms.options import Options
 
 
@@ -34,16 +36,21 @@ class BlockPlanning:
     warn: Warner
     strict: bool = True
 
-    def form(
-        self, whole: Segmenter, step: Sliceable, sliced: Callable[[Graph], Segmenter]
-    ) -> tuple[Segmenter, PlanFor]:
-        planner, kind = self._planner(whole.graph), self.options.budget.kind
-        plan = partial(self._plan, estimated_slicing(step, sliced, planner, self.options.split))
-        if kind == "none" or not self.options.split:
-            return whole, plan
-        limit = None if kind == "min" else self._limit(planner)
-        found = SliceSearch(step, sliced, planner, lambda form: form.refine(None, 0)).better(limit)
-        return (found.trace if found else whole), plan
+    def form(self, capture: Callable[[], Block]) -> tuple[Segmenter, PlanFor]:
+        kind, split = self.options.budget.kind, self.options.split
+
+        def attempt(choice: Choice) -> Attempt[tuple[Segmenter, PlanFor]]:
+            (whole, step, sliced), loops = traced_with(choice, self.options.recompute, capture)
+            planner = self._planner(whole.graph)
+            plan = partial(self._plan, estimated_slicing(step, sliced, planner, split))
+            limit = None if kind == "min" else self._limit(planner)
+            if kind != "none" and split:
+                search = SliceSearch(step, sliced, planner, lambda form: form.refine(None, 0))
+                if found := search.better(limit):
+                    whole, planner = found.trace, found.planner
+            return loop_search.attempted((whole, plan), loops, planner, limit)
+
+        return loop_search.from_the_start(attempt)
 
     def _plan(self, slicing: Slicing, graph: Graph) -> tuple[Plan, int]:
         planner, outside = self._planner(graph), graph.resident

@@ -17,12 +17,13 @@ from lowtide.budget import Budget
 from lowtide.errors import BudgetError
 from lowtide.notices import Warner
 from lowtide.planning.ladder import Plan
-from lowtide.planning.loops import MOST_REPEATS
 from lowtide.reports.floor import refusal
-from lowtide.transforms.context import levels, traced_with
+from lowtide.runtime.loops.choices import Choice, Loops, traced_with
+from lowtide.transforms import loop_search
 from lowtide.transforms.decision import Decision, lowered_to, planner_for
 from lowtide.transforms.fitting import Fitter, PlainPeak, plan_within
 from lowtide.transforms.floors import Floor
+from lowtide.transforms.loop_search import Attempt
 from lowtide.transforms.options import Options
 
 _ALL = Budget("share", 1)
@@ -81,9 +82,9 @@ def decide(search: Search, candidates: Iterable[Candidate]) -> Decision:
 
 
 def whole_batch(search: Search, retrace: Callable[[], Trace]) -> Iterator[Candidate]:
-    """Yield the forms that any step has. `retrace` traces it, with the repeats that are allowed."""
-    whole, has_loops = traced_with(0, retrace)
-    traced = _Traced(whole, retrace if has_loops else None)
+    """Yield the forms that any step has. `retrace` traces it."""
+    whole, loops = traced_with(Choice(), search.options.recompute, retrace)
+    traced = _Traced(whole, retrace if loops.exist else None)
     options = search.options
     if options.swap is None or whole.for_swapping(options.swap) is whole:
         yield from _Forms(search, traced)
@@ -110,10 +111,6 @@ class _Traced(NamedTuple):
         return _Traced(
             self.whole.for_swapping(swap), again and (lambda: again().for_swapping(swap))
         )
-
-    def with_repeats(self, repeats: int) -> Trace:
-        assert self.again is not None
-        return traced_with(repeats, self.again)[0]
 
 
 def _lowest_peak(search: Search, traced: _Traced) -> int:
@@ -150,20 +147,15 @@ class _Forms:
 
     def _cheapest_first(self) -> Iterator[list[Candidate]]:
         """Yield the candidates in groups, of which any member may be the best."""
-        repeating = [
-            partial(self._with_repeats, repeats)
-            for repeats in (levels(self._budget.kind) if self._traced.again else ())
-        ]
+        has_loops = self._traced.again is not None
         if self._search.seeks_least:
-            yield [self._smallest, *repeating]
-        elif not repeating and self._is_hopeless_whole():
+            yield [self._smallest, self._smallest_loops] if has_loops else [self._smallest]
+        elif not has_loops and self._is_hopeless_whole():
             yield [self._sliced]
             yield [self._as_traced]
         else:
             yield [self._as_traced]
-            for with_more_repeats in repeating:
-                yield [self._sliced, with_more_repeats]
-            yield [self._sliced]
+            yield [self._sliced, self._quickest_loops] if has_loops else [self._sliced]
         yield [self._last_resort]
 
     def _is_hopeless_whole(self) -> bool:
@@ -191,16 +183,39 @@ class _Forms:
             return self._as_traced()
         return self._planned(lowest, self._limit_for(self._latest.minimum))
 
-    def _with_repeats(self, repeats: int) -> Decision | None:
-        """Plan the step with loops that run each of their steps again up to that many times."""
-        floor = self._latest = self._floor_with(repeats)
-        fitter = floor.lowest if self._search.seeks_least else floor.whole
+    def _smallest_loops(self) -> Decision | None:
+        self._latest = self._tightest
+        fitter = self._latest.lowest
         return self._planned(fitter, self._limit_for(lambda: fitter.smallest().peak))
 
-    def _floor_with(self, repeats: int) -> Floor:
-        trace = self._traced.with_repeats(repeats)
+    def _quickest_loops(self) -> Decision | None:
+        """Plan the step with loops that run steps again, each as often as the planner picks."""
+
+        def attempt(choice: Choice) -> Attempt[tuple[Floor, Decision | None]]:
+            floor, loops = self._floor_with(choice)
+            self._latest, limit = floor, self._limit
+            if found := self._planned(floor.whole, limit) or self._sliced():
+                return Attempt((floor, found), loops, found.planner, found.cost, limit)
+            return Attempt((floor, None), loops, floor.lowest.planner, None, limit)
+
+        self._latest, decision = loop_search.quickest(attempt).form
+        return decision
+
+    @cached_property
+    def _tightest(self) -> Floor:
+        """Return the step with its loops in the form that needs least."""
+
+        def attempt(choice: Choice) -> Attempt[Floor]:
+            floor, loops = self._floor_with(choice)
+            return Attempt(floor, loops, floor.lowest.planner, cost=None, limit=None)
+
+        return loop_search.lowest(attempt).form
+
+    def _floor_with(self, choice: Choice) -> tuple[Floor, Loops]:
+        assert self._traced.again is not None
+        trace, loops = traced_with(choice, self._search.options.recompute, self._traced.again)
         fitter = Fitter(trace, self._first.planner.of(trace.graph))
-        return Floor(fitter, self._search.options.split)
+        return Floor(fitter, self._search.options.split), loops
 
     def _sliced(self, rival: Plan | None = None) -> Decision | None:
         """Plan the step with its large operations in slices, if that beats `rival`."""
@@ -240,7 +255,7 @@ class _Forms:
             plan=plan,
             swap=self._search.options.swap,
             floor=self._latest,
-            tightest=traced.again and partial(self._floor_with, MOST_REPEATS),
+            tightest=(lambda: self._tightest) if traced.again else None,
             whole=traced.whole,
             lowest_swapping=self._lowest_swapping,
         )

@@ -12,6 +12,7 @@ from lowtide.graph.compilation import Compilation
 from lowtide.notices import Warner
 from lowtide.planning.ladder import Plan, extra_time
 from lowtide.planning.planner import Planner
+from lowtide.reports.loops import opaque_loops
 from lowtide.reports.report import Report
 from lowtide.reports.status import means_of
 from lowtide.storage.folders import check_room
@@ -114,6 +115,9 @@ class Decision:
             waiting=simulation.waited if simulation else 0.0,
             compiled=self.compiled(),
             plain_compiled=self.whole.compiled(None),
+            opaque_loops=opaque_loops(
+                (self.tightest() if self.tightest else self.floor).whole.planner
+            ),
         )
 
 

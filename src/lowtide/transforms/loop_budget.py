@@ -20,6 +20,7 @@ from lowtide.planning.loops import (
     plan_within,
 )
 from lowtide.reports.floor import Remedy, too_small, worth_naming
+from lowtide.runtime.loops.choices import Share
 from lowtide.storage.folders import check_room
 
 
@@ -32,7 +33,7 @@ class LoopBudget:
     swap: str | None = None
     caps: Sequence[int] = ()
     """The least of these is "auto". Tracing the step may add more."""
-    repeats: int | None = None
+    share: Share | None = None
     """Set by an enclosing budget, in place of "auto"."""
     quiet: bool = False
 
@@ -44,6 +45,8 @@ class LoopBudget:
         snapshots = self.snapshots or (length if self.swap and self.budget.kind == "none" else 0)
         if snapshots:
             plan: LoopPlan | None = plan_with_snapshots(length, footprint, snapshots)
+        elif self.share:
+            plan = self.share(length, footprint)
         else:
             plan = plan_within(length, footprint, room)
         if plan is None or plan.peak > room:
@@ -65,15 +68,13 @@ class LoopBudget:
         return plan
 
     def _limit(self, length: int, footprint: Footprint, plain: int) -> int:
-        def least(repeats: int) -> int:
-            return sys.maxsize if self.snapshots else least_budget(length, footprint, repeats)
+        def smallest() -> int:
+            return sys.maxsize if self.snapshots else least_budget(length, footprint, MOST_REPEATS)
 
         def free() -> int:
-            return max(1, min(self.caps)) if self.repeats is None else least(self.repeats)
+            return sys.maxsize if self.share else max(1, min(self.caps))
 
-        limit = self.budget.resolve(
-            plain=lambda: plain, smallest=lambda: least(MOST_REPEATS), free=free
-        )
+        limit = self.budget.resolve(plain=lambda: plain, smallest=smallest, free=free)
         return sys.maxsize if limit is None else limit
 
     def _is_rounded(self, footprint: Footprint) -> bool:

@@ -14,9 +14,11 @@ from lowtide.backends.protocol import Backend, Loops, Tensor
 from lowtide.budget import Budget
 from lowtide.devices.links import HOST
 from lowtide.notices import caution
+from lowtide.runtime.loops import choices
 from lowtide.runtime.loops.arrays import Shape
 from lowtide.runtime.loops.calls import Loop
-from lowtide.transforms.context import allowed_repeats, collecting_caps, in_loop, is_planning
+from lowtide.runtime.loops.unrolled import unrolled
+from lowtide.transforms.context import collecting_caps, in_loop, is_in_loop, is_planning
 from lowtide.transforms.loop_budget import LoopBudget
 from lowtide.transforms.options import HOST_SAVES_NOTHING, Options, check_count
 
@@ -59,12 +61,14 @@ def scan(
     swap = options.swap
     if saves_nothing := swap == HOST and backend.device.is_on_host():
         caution(HOST_SAVES_NOTHING, 3)
-    auto = options.budget.kind == "auto"
-    repeats = allowed_repeats() if auto else None
-    if auto and repeats is None:
-        caps.append(backend.device.available(0))
+    share = None
+    if options.budget.kind == "auto":
+        if enclosing := choices.current():
+            share = enclosing.join(is_nested=is_in_loop())
+        else:
+            caps.append(backend.device.available(0))
     away = None if saves_nothing else swap
-    budget = LoopBudget(options.budget, snapshots, away, caps, repeats, quiet=is_planning())
+    budget = LoopBudget(options.budget, snapshots, away, caps, share, quiet=is_planning())
     loop = Loop(
         step,
         carry.tensors,
@@ -74,8 +78,14 @@ def scan(
         reverse=reverse,
         swap=swap,
         expects_gradient=is_planning(),
+        number=share.number if share else 0,
     )
-    scanned = loops.scan(loop, budget)
+    known = _leading_size(items, "The leaves of xs")
+    steps = known.size if known else length
+    if share and share.is_unrolled and isinstance(steps, int) and not truncate:
+        scanned = unrolled(loops.arrays, loop, steps)
+    else:
+        scanned = loops.scan(loop, budget)
     final = dict(zip(carry.found, scanned.carry, strict=True))
     reordered = [final[path] for path in made.carry.found]
     return made.carry.with_tensors(reordered), made.results.with_tensors(scanned.ys)
@@ -131,8 +141,10 @@ class _Tree:
     """A container, with its tensors by path. Numbers and arrays become tensors, and None stays."""
 
     def __init__(self, loops: Loops, named: Named, only_batches: bool = False) -> None:
-        leaves, self._outline = structure.flatten(named)
-        paths = [name + path for name, tree in named.items() for path in structure.paths(tree)]
+        # A registered container among a function's arguments may be a model, which has no rows.
+        opener = None if only_batches else loops.opened
+        leaves, self._outline = structure.flatten(named, opener)
+        paths = [name + p for name, tree in named.items() for p in structure.paths(tree, opener)]
         self.leaves = dict(zip(paths, leaves, strict=True))
         self.found = {
             path: loops.as_tensor(leaf, path)

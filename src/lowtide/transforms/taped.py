@@ -29,11 +29,13 @@ from lowtide.reports.status import (
     warn_of_guesses,
     warn_of_idle_requests,
 )
-from lowtide.transforms.context import levels, traced_with
+from lowtide.runtime.loops.choices import Choice, traced_with
+from lowtide.transforms import loop_search
 from lowtide.transforms.decision import check_swap_room, on_the_card, planner_for
 from lowtide.transforms.fitting import plan_within, smallest_plan
 from lowtide.transforms.floors import estimated_slicing
 from lowtide.transforms.ledger import Holding, Ledger
+from lowtide.transforms.loop_search import Attempt
 from lowtide.transforms.options import Options
 from lowtide.transforms.plans import Plans
 from lowtide.transforms.rounds import room_for_calls, too_many_rounds
@@ -209,16 +211,16 @@ class TapedCalls:
                 joint, planner, estimated_slicing(step, joint.sliced, planner, split)
             )
 
-        traced, has_loops = traced_with(0, trace)
-        kind, plain = self._options.budget.kind, traced.planner
-        for repeats in levels(kind) if has_loops else ():
-            if kind != "min":
-                traced = self._sliced_if_better(traced)
-                if plan_within(traced.planner, self._limit(traced, Ledger(), 0)):
-                    return traced
-            traced, _ = traced_with(repeats, trace)
-            traced.planner.plain_peak = plain.plain_peak
-        return self._sliced_if_better(traced)
+        def attempt(choice: Choice) -> Attempt[_TracedCall]:
+            traced, loops = traced_with(choice, self._options.recompute, trace)
+            planners.append(traced.planner)
+            traced.planner.plain_peak = planners[0].plain_peak
+            traced = self._sliced_if_better(traced)
+            limit = None if self._options.budget.kind == "min" else self._limit(traced, Ledger(), 0)
+            return loop_search.attempted(traced, loops, traced.planner, limit)
+
+        planners: list[Planner] = []
+        return loop_search.from_the_start(attempt)
 
     def _sliced_if_better(self, traced: _TracedCall) -> _TracedCall:
         kind = self._options.budget.kind

@@ -61,3 +61,11 @@ def reshape(tensor: jax.Array, shape: Sequence[int]) -> jax.Array:
 
 def concatenate(tensors: Sequence[jax.Array]) -> jax.Array:
     return jnp.concatenate(tensors)
+
+
+def stack(tensors: Sequence[jax.Array]) -> jax.Array:
+    return jnp.stack(tensors)
+
+
+def unstack(tensor: jax.Array) -> Sequence[jax.Array]:
+    return jnp.unstack(tensor)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from lowtide.backends import protocol
+from lowtide.backends.jax.capture.scans import with_planned_scans
 from lowtide.backends.jax.capture.whole import Whole
 from lowtide.backends.jax.emit.staged import StagedTrace
 from lowtide.backends.jax.emit.trace import Trace
@@ -50,7 +51,7 @@ def trace(
             flat.donated = []
         return Whole(flat, jax.tree.structure(results), call.tensors)
 
-    step = whole(shard_maps.opened(flatten(closed, call.donated)))
+    step = whole(shard_maps.opened(with_planned_scans(flatten(closed, call.donated))))
     if not one_program.is_used(on_gpu=not step.compiler.on_cpu):
         return Trace(step, step)
     # Where barriers are respected, the user's own jax.checkpoint is part of the plain step.

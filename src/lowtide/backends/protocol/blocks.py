@@ -1,7 +1,7 @@
 """The ability to checkpoint a block inside a transformation such as jax.grad."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from lowtide.graph import Graph
 from lowtide.planning.ladder import Plan
@@ -12,13 +12,20 @@ PlanFor = Callable[[Graph], tuple[Plan, int]]
 """Returns a plan, and the bytes that it is to stay within."""
 
 
+class Block(NamedTuple):
+    """A block's joint graph, with its operations whole."""
+
+    whole: Segmenter
+    step: Sliceable
+    sliced: Callable[[Graph], Segmenter]
+    """Takes a graph that the slicing pass has made from `step`."""
+
+
 class Planning(Protocol):
     """Keeps a block to its budget."""
 
-    def form(
-        self, whole: Segmenter, step: Sliceable, sliced: Callable[[Graph], Segmenter]
-    ) -> tuple[Segmenter, PlanFor]:
-        """Choose between a block as it was traced, and what `sliced` makes of a sliced graph."""
+    def form(self, capture: Callable[[], Block]) -> tuple[Segmenter, PlanFor]:
+        """Choose a form of the block. `capture` is called for each choice for its loops."""
 
 
 class Blocks(Protocol):

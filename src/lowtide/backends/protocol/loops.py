@@ -11,6 +11,7 @@ from lowtide.backends.protocol.steps import Tensor
 from lowtide.planning.loops import Footprint, LoopPlan
 from lowtide.runtime.loops.arrays import Arrays
 from lowtide.runtime.loops.calls import Loop, Scanned
+from lowtide.structure import Opened
 
 Chooser = Callable[[int, Footprint], LoopPlan]
 """Returns the plan for a loop of that length."""
@@ -21,6 +22,9 @@ class Loops(Protocol):
 
     @property
     def arrays(self) -> Arrays: ...
+
+    def opened(self, value: Any) -> Opened | None:
+        """Take apart a container of a class that has been registered with the framework."""
 
     def as_tensor(self, leaf: Any, path: str) -> Tensor:
         """Convert a leaf, or raise an error that names `path` if a loop cannot carry it."""

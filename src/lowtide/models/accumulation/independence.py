@@ -7,8 +7,9 @@ from typing import Any
 from lowtide.models.accumulation.loss_terms import Term, weighed
 from lowtide.models.accumulation.parts import rows_in, slices_itself
 from lowtide.models.keras import detect, private
+from lowtide.runtime.scopes import setting
 from lowtide.runtime.user_code import unconverted
-from lowtide.transforms.context import planning, setting
+from lowtide.transforms.context import planning
 
 _SUMS_OVER_ROWS = ("L1", "L2", "L1L2")
 

@@ -10,8 +10,8 @@ from lowtide.errors import BudgetError
 from lowtide.graph.compilation import Compilation
 from lowtide.models.accumulation.parts import Parts, rows_in, slices_itself
 from lowtide.reports.report import Report
+from lowtide.runtime.scopes import setting
 from lowtide.transforms.candidates import Search
-from lowtide.transforms.context import setting
 from lowtide.transforms.decision import Decision
 from lowtide.transforms.function import PlannedFunction
 

@@ -26,8 +26,9 @@ from lowtide.models.keras.tensorflow_step import single_step
 from lowtide.models.loops import layers_with_state, warn_of_state
 from lowtide.notices import Warner
 from lowtide.planning.planner import Planner
+from lowtide.runtime.loops.choices import Choice, traced_with
+from lowtide.runtime.scopes import setting
 from lowtide.transforms.candidates import Candidate, Search, whole_batch
-from lowtide.transforms.context import setting, traced_with
 from lowtide.transforms.decision import Decision
 from lowtide.transforms.function import PlannedFunction
 from lowtide.transforms.options import Options
@@ -90,7 +91,7 @@ class AccumulatingStep(PlannedFunction):
             yield from whole_batch(search, retrace)
             return
         with self._surveyed() as survey:
-            whole, has_loops = traced_with(0, retrace)
+            whole, loops = traced_with(Choice(), search.options.recompute, retrace)
         obstacle = self._obstacle(survey.terms, rows)
         if self._size and obstacle:
             problem = f"gradients cannot be added up slice by slice, because {obstacle}."
@@ -101,7 +102,7 @@ class AccumulatingStep(PlannedFunction):
             obstacle or survey.stateful or survey.adds_losses
         )
         if not self._size:
-            yield from whole_batch(search, retrace if has_loops else lambda: whole)
+            yield from whole_batch(search, retrace if loops.exist else lambda: whole)
         if not self._may_slice or _cannot_be_bettered(search):
             return
         warn_of_state(search.warn, survey.stateful)

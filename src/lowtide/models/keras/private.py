@@ -380,3 +380,34 @@ def set_jax_state(model: Any, state: Any) -> None:
     model._jax_state = dict(zip(_JAX_STATE, state, strict=True))
     sync = getattr(model, "state_sync", None) or model.jax_state_sync  # 3.15 has the latter
     sync()
+
+
+# Recurrent layers
+
+
+def is_fused(layer: Any, mask: Any) -> bool:
+    """Return whether Keras 3 runs a recurrent layer with cuDNN. It only finds out by trying."""
+    keras = sys.modules["keras"]
+    name, cell = keras.backend.backend(), layer.cell
+    is_gru = isinstance(layer, keras.layers.GRU)
+    if not getattr(layer, "use_cudnn", False) or cell.recurrent_dropout:
+        return False
+    if name == "jax" and (is_gru or mask is not None):
+        return False
+    settings = [cell.activation, cell.recurrent_activation, layer.unroll, cell.use_bias]
+    if is_gru:
+        settings.append(cell.reset_after)
+    return bool(_keras_3(f"backend.{name}.rnn").cudnn_ok(*settings))
+
+
+def fuses_both_directions(layer: Any, mask: Any, initial_state: Any) -> bool:
+    """Return whether a Bidirectional layer would run one kernel, past its layers' own calls."""
+    may_fuse = getattr(layer, "_can_attempt_fused_lstm", None)
+    if may_fuse is None or sys.modules["keras"].backend.backend() != "jax":
+        return False
+    return bool(may_fuse(mask, initial_state)) and is_fused(layer.forward_layer, mask)
+
+
+def directions_apart(layer: Any) -> AbstractContextManager[None]:
+    """Make such a layer call its two layers inside a block."""
+    return patched([(layer, "_can_attempt_fused_lstm", lambda *_: False)])

@@ -107,7 +107,7 @@ class PlannedCall:
                 _attributes_lock,
                 planning(),
                 cuts.marked(guards.layers, self._cut_names),
-                loops_planned(self._options),
+                loops_planned(),
             ):
                 recording = record(lambda: fn(*args, **kwargs), guards, held)
             return self._packed(recording)

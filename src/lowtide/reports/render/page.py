@@ -37,6 +37,7 @@ def as_fragment(report: Figures) -> str:
             f'<div class="pair"><div>{left}</div><div>{right}</div></div>',
             _section(tables.layers(report), f'<p class="note">{_LAYERS_NOTE}</p>'),
             _section(tables.sliced(report)),
+            _section(tables.loops(report)),
             "</div>",
         ]
     )

@@ -40,6 +40,7 @@ def summary(report: Figures) -> list[tuple[str, str]]:
         rows.append(("swapped", f"{moved}, {report.waiting:.2f} s of waiting"))
     if report.microbatch:
         rows.append(("micro-batches", f"of {report.microbatch} rows"))
+    rows += [("opaque loop", text) for text in report.opaque_loops]
     return rows + [("guessed", guess) for guess in report.guesses]
 
 
@@ -112,6 +113,11 @@ def sliced(report: Figures, most: int | None = None) -> Table:
     if rest := len(report.sliced) - len(shown):
         rows.append([f"{rest:,} more", *[""] * len(header[1:])])
     return Table("Operations that run in slices", header, rows, labels=2)
+
+
+def loops(report: Figures) -> Table:
+    rows = [[loop.layer, f"{loop.steps:,}", f"{loop.repeated:,}"] for loop in report.loops]
+    return Table("Loops", ["layer", "steps", "steps run again"], rows)
 
 
 def curve(report: Figures) -> Table:

@@ -14,6 +14,7 @@ def as_text(report: Figures) -> str:
         tables.breakdown(report),
         tables.layers(report, _LAYERS_SHOWN),
         tables.sliced(report, _LAYERS_SHOWN),
+        tables.loops(report),
         tables.curve(report),
         tables.largest_batch(report.largest_batch),
     )

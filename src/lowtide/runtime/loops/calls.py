@@ -24,6 +24,8 @@ class Loop:
     swap: str | None = None
     expects_gradient: bool = False
     """Whether a gradient will be taken even if no tape is recording."""
+    number: int = 0
+    """See `Trips.number`."""
 
 
 @dataclass(frozen=True)

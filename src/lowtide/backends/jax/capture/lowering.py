@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from lowtide.backends.jax.capture.compiler import Compiler
 from lowtide.backends.jax.capture.slices import loop_equation
 from lowtide.backends.jax.jaxpr.equations import Equation, Flat, size_of, value_of
+from lowtide.backends.jax.jaxpr.loop_passes import figures_of
 from lowtide.backends.jax.kernels.axes import axes_of
 from lowtide.backends.jax.kernels.pricing import seconds, work_of
 from lowtide.backends.jax.kernels.table import SMOOTH, kind_of
@@ -20,10 +21,12 @@ from lowtide.backends.jax.kernels.workspace import SLACK
 from lowtide.backends.protocol import CUT
 from lowtide.graph import MADE, Allocator, Graph, Op
 from lowtide.graph.axes import Axes
+from lowtide.graph.ir import Trips
 from lowtide.graph.kinds import TRAITS, Kind
 from lowtide.graph.passes.rewrites import simplify
 
 _TRANSFORMATION = re.compile(r"\w+\(|\)")
+_CONTROL_FLOW = "cond", "scan", "while", "jit"  # the only jit that is left is a pass of a loop
 
 
 def rewritten(flat: Flat, compiler: Compiler) -> Graph:
@@ -53,9 +56,12 @@ def lower(flat: Flat, compiler: Compiler) -> Graph:
         is_backward = "transpose(" in equation.scope or not backward.isdisjoint(equation.inputs)
         backward.update(equation.outputs if is_backward else ())
         scopes = _TRANSFORMATION.sub("", equation.scope).split("/")
+        declared = figures_of(equation.work)
+        name = "scan" if declared else equation.work.primitive.name
+        opaque = Trips(length=None) if name == "while" else None
         ops.append(
             Op(
-                name="/".join([*filter(None, scopes), equation.work.primitive.name]),
+                name="/".join([*filter(None, scopes), name]),
                 inputs=equation.inputs,
                 outputs=equation.outputs,
                 cost=seconds(eqn, rates),
@@ -68,6 +74,7 @@ def lower(flat: Flat, compiler: Compiler) -> Graph:
                 smooth=eqn.primitive.name in SMOOTH,
                 axis=eqn.params["dimension"] if eqn.primitive.name == "concatenate" else 0,
                 backward=is_backward,
+                trips=declared.trips if declared else opaque,
                 source=index,
             )
         )
@@ -135,7 +142,7 @@ def _loop_scratch(equation: Equation, compiler: Compiler) -> int:
 
     A body's memory shows in none of its results. XLA is asked about the rest as need be.
     """
-    if equation.source.primitive.name not in ("cond", "scan", "while") or compiler.shardings:
+    if equation.source.primitive.name not in _CONTROL_FLOW or compiler.shardings:
         return 0
     inputs = tuple(dict.fromkeys(equation.inputs))
     made = sum(size_of(var.aval) for var in equation.source.outvars)

@@ -10,6 +10,7 @@ import jax
 from lowtide.backends.jax import devices, private
 from lowtide.backends.jax.capture.compiler import Compiler
 from lowtide.backends.jax.capture.lowering import equation_for, rewritten, with_types
+from lowtide.backends.jax.capture.scans import with_planned_scans
 from lowtide.backends.jax.checkpoint import gates
 from lowtide.backends.jax.jaxpr.equations import Flat
 from lowtide.backends.jax.jaxpr.gradients import (
@@ -27,6 +28,7 @@ from lowtide.backends.jax.swapping import pinning
 from lowtide.backends.jax.swapping.parking import Parker
 from lowtide.backends.jax.tracing import jaxpr_of
 from lowtide.backends.protocol import Planning
+from lowtide.backends.protocol.blocks import Block
 from lowtide.devices.links import HOST
 from lowtide.devices.pinned import check_host_room
 from lowtide.graph import Graph
@@ -113,18 +115,13 @@ class _JointPlan:
 
     def __init__(self, both: Differentiated, swap: str | None) -> None:
         self._both, self._swap = both, swap
-        self._compiler = Compiler(both.flat.avals, devices.current())
         self._parking: dict[int, Parker] = {}
-        self._flats: dict[Segmenter, Flat] = {}
+        self._forms: dict[Segmenter, tuple[Differentiated, Flat]] = {}
 
     def plan(self, planning: Planning) -> None:
-        rates, cotangents = self._compiler.rates, [*self._both.cotangents.values()]
-        graph = rewritten(self._both.flat, self._compiler)
-        whole = self._segmenter(graph, None)
-        whole.refine(None, 0)
-        step = Sliceable(graph, rates, partial(fused, bandwidth=rates.bandwidth), cotangents)
-        segmenter, plan = planning.form(whole, step, partial(self._segmenter, plain=whole.graph))
-        self._graph, self._flat = segmenter.unfused, self._flats[segmenter]
+        segmenter, plan = planning.form(self._capture)
+        self._graph, (self._both, self._flat) = segmenter.unfused, self._forms[segmenter]
+        self._forms.clear()
         segmenter.refine(None, 0)
         while segmenter.refine(*(chosen := plan(segmenter.graph))):
             pass
@@ -135,19 +132,29 @@ class _JointPlan:
         self._forward, self._backward = steps[:turn], steps[turn + 1 :]
         self._last_reads = {s.target: s for s in steps if isinstance(s, Step) and s[0] == "swap_in"}
 
-    def _segmenter(self, joint: Graph, plain: Graph | None) -> Segmenter:
-        """Partition a joint graph. `plain` is the block without a budget, if that differs."""
-        both = self._both
+    def _capture(self) -> Block:
+        both = self._both.on(with_planned_scans(self._both.flat))
+        compiler = Compiler(both.flat.avals, devices.current())
+        graph, rates = rewritten(both.flat, compiler), compiler.rates
+        whole = self._segmenter(both, compiler, graph)
+        whole.refine(None, 0)
+        fuse = partial(fused, bandwidth=rates.bandwidth)
+        step = Sliceable(graph, rates, fuse, [*both.cotangents.values()])
+        return Block(whole, step, partial(self._segmenter, both, compiler))
+
+    def _segmenter(self, both: Differentiated, shared: Compiler, joint: Graph) -> Segmenter:
+        """Partition a joint graph. The first one is the block as it would be without a budget."""
+        plain = next((first.graph for first in self._forms), None)
         graph = split(joint, both.results, [*both.cotangents.values()], lambda _: False).graph
         flat = with_types(both.flat, joint)
-        compiler = self._compiler.for_types(flat.avals)
+        compiler = shared.for_types(flat.avals)
 
         def allocated(segment: Segment) -> int:
             equations = _equations(segment, graph, flat)
             return compiler.compile(equations, segment.inputs, segment.outputs).allocated
 
         segmenter = Segmenter(graph, compiler.rates, allocated, partial(replace, original=plain))
-        self._flats[segmenter] = flat
+        self._forms[segmenter] = both, flat
         return segmenter
 
     def forward(self, arguments: list[Any]) -> tuple[list[Any], Any]:

@@ -28,6 +28,11 @@ def counts_its_runs(eqn: core.JaxprEqn) -> bool:
     return any(map(_is_fused_dropout, nested(eqn)))
 
 
+def is_unrepeatable(eqn: core.JaxprEqn) -> bool:
+    """Whether `eqn` would give other results in a second run."""
+    return eqn.primitive.name in ("io_callback", "rng_uniform") or counts_its_runs(eqn)
+
+
 def nested(eqn: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
     """Yield `eqn` and every equation inside it."""
     yield eqn

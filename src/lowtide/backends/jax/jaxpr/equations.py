@@ -14,6 +14,7 @@ from jax.extend.core import primitives
 
 from lowtide.backends.jax.arguments import as_array
 from lowtide.backends.jax.jaxpr.effects import counts_its_runs, has_effect
+from lowtide.backends.jax.jaxpr.loop_passes import figures_of
 from lowtide.errors import UnsupportedError
 from lowtide.graph import Value
 
@@ -134,7 +135,7 @@ def flatten(
         for eqn in jaxpr.eqns:
             scope = f"{outer}/{eqn.source_info.name_stack}"
             is_kept = keep_checkpoints and eqn.primitive is primitives.remat_p
-            if eqn.primitive in _BODIES and not is_kept:
+            if eqn.primitive in _BODIES and not (is_kept or figures_of(eqn)):
                 results = inline(eqn.params[_BODIES[eqn.primitive]], read(eqn.invars), scope)
             else:
                 outputs = tuple(value(var.aval) for var in eqn.outvars)

@@ -109,6 +109,18 @@ class Differentiated:
     gradients: dict[int, int]
     """By the argument's position."""
 
+    def on(self, flat: Flat) -> "Differentiated":
+        """Return this for another form of the same function, with its own numbers for values."""
+        arguments = dict(zip(self.flat.arguments, flat.arguments, strict=True))
+        made = len(self.results)
+        return Differentiated(
+            flat=flat,
+            arguments=[arguments[value] for value in self.arguments],
+            results=flat.results[:made],
+            cotangents={place: arguments[value] for place, value in self.cotangents.items()},
+            gradients=dict(zip(self.gradients, flat.results[made:], strict=True)),
+        )
+
     def given(self, arguments: Sequence[Any]) -> dict[int, Any]:
         """Return the arrays of the constants and the arguments, by value."""
         return self.flat.constants | dict(zip(self.arguments, arguments, strict=False))

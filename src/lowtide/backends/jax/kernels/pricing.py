@@ -6,6 +6,7 @@ from typing import Any
 from jax.extend import core
 
 from lowtide.backends.jax.jaxpr.equations import value_of
+from lowtide.backends.jax.jaxpr.loop_passes import figures_of
 from lowtide.backends.jax.kernels.arithmetic import flops, operand_dtype, trips
 from lowtide.backends.jax.kernels.table import bodies, kind_of
 from lowtide.graph import Work, costs
@@ -30,6 +31,8 @@ def seconds(eqn: core.JaxprEqn, rates: costs.Rates, devices: int = 1) -> float:
     if eqn.primitive.name == "shard_map":
         devices *= _mapped_devices(eqn)
         return sum(seconds(inner, rates, devices) for inner in eqn.params["jaxpr"].eqns)
+    if declared := figures_of(eqn):
+        return devices * declared.seconds
     given = [value_of(atom.aval) for atom in eqn.invars]
     made = [value_of(var.aval) for var in eqn.outvars]
     own = costs.seconds(kind_of(eqn), work_of(eqn, rates), given, made, rates)

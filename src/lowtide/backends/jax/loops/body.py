@@ -6,9 +6,10 @@ from typing import Any
 from lowtide.backends.jax import devices
 from lowtide.backends.jax.capture.compiler import Compiler
 from lowtide.backends.jax.capture.lowering import is_cheap
-from lowtide.backends.jax.jaxpr.effects import counts_its_runs
+from lowtide.backends.jax.jaxpr.effects import is_unrepeatable
 from lowtide.backends.jax.jaxpr.equations import Equation, evaluate, needed, size_of
 from lowtide.backends.jax.jaxpr.gradients import Differentiated
+from lowtide.backends.jax.kernels.pricing import seconds
 from lowtide.graph.cotangents import Bits
 from lowtide.graph.loop_body import Operation, Sources, partition, sources_of
 from lowtide.planning.loops import Footprint
@@ -38,8 +39,9 @@ class LoopBody:
         self._residuals = halves.residuals
         self.residuals_like = [joint.flat.avals[value] for value in halves.residuals]
         again = needed(self._forward, [*joint.results[:carried], *halves.residuals], effects=False)
-        if name := next((e.source.primitive.name for e in again if _is_unrepeatable(e)), None):
-            raise unrepeatable(name)
+        if found := next(filter(is_unrepeatable, (each.source for each in again)), None):
+            raise unrepeatable(found.primitive.name)
+        self._compiler = Compiler(joint.flat.avals, devices.current())
 
     def sources(self, live: Bits) -> Sources:
         """Return the arguments that get a gradient from these results of the whole loop."""
@@ -79,9 +81,8 @@ class LoopBody:
         def size(values: Sequence[int]) -> int:
             return sum(size_of(flat.avals[value]) for value in values)
 
-        compiler = Compiler(flat.avals, devices.current())
         inputs = [*flat.arguments, *flat.constants]
-        one_step = compiler.compile(flat.equations, inputs, flat.results).allocated
+        one_step = self._compiler.compile(flat.equations, inputs, flat.results).allocated
         state, taped = size(joint.arguments[: self._carried]), size(self._residuals)
         returned = sum(
             size([value]) * (length if place in self._items else 1)
@@ -95,7 +96,18 @@ class LoopBody:
             taped=max(1, taped),
             slots=True,
             stacked=stacked,
+            one_step=one_step,
+            operations=len(flat.equations),
         )
+
+    def seconds(self) -> tuple[float, float]:
+        """Estimate the time of one step, and that of its gradient."""
+        rates = self._compiler.rates
+        forward, backward = (
+            sum(seconds(each.source, rates) for each in half)
+            for half in (self._forward, self._backward)
+        )
+        return forward, backward
 
 
 def _described(equation: Equation, joint: Differentiated) -> Operation[int]:
@@ -108,8 +120,3 @@ def _described(equation: Equation, joint: Differentiated) -> Operation[int]:
         cheap=is_cheap(equation),
         required=equation.effect,
     )
-
-
-def _is_unrepeatable(equation: Equation) -> bool:
-    eqn = equation.source
-    return eqn.primitive.name in ("io_callback", "rng_uniform") or counts_its_runs(eqn)

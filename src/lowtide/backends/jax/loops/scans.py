@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import is_tree_node, keystr
 
 from lowtide.backends.jax import arrays as arrays
 from lowtide.backends.jax.checkpoint import blocks
@@ -20,6 +21,7 @@ from lowtide.backends.jax.jaxpr.gradients import (
     with_gradient,
     without_closure,
 )
+from lowtide.backends.jax.jaxpr.loop_passes import Passes
 from lowtide.backends.jax.loops.body import LoopBody
 from lowtide.backends.jax.memory import is_on_host
 from lowtide.backends.jax.swapping.parking import ParkedStore
@@ -37,6 +39,7 @@ from lowtide.runtime.loops.interpreter import (
     snapshot_slots,
 )
 from lowtide.runtime.loops.stores import ArrayStore, Stack
+from lowtide.structure import Opened
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,16 @@ class _Form:
     truncate: int | None
     reverse: bool
     swap: str | None
+    number: int | None
+    """See `Trips.number`. None if no plan encloses the loop."""
+
+
+def opened(value: Any) -> Opened | None:
+    if value is None or type(value) in (dict, list, tuple) or not is_tree_node(type(value)):
+        return None
+    children, node = jax.tree.flatten_with_path(value, is_leaf=lambda each: each is not value)
+    named = {keystr(path): child for path, child in children}
+    return Opened(named, partial(jax.tree.unflatten, node))
 
 
 def as_tensor(leaf: Any, path: str) -> jax.Array:
@@ -59,7 +72,7 @@ def as_tensor(leaf: Any, path: str) -> jax.Array:
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{path} is a {type(leaf).__name__}. A loop takes arrays, numbers and None, in lists, "
-            "tuples, dicts and dataclasses. Close over anything else."
+            "tuples, dicts, dataclasses and registered pytrees. Close over anything else."
         ) from error
     return array.astype(array.dtype) if jax.typeof(array).weak_type else array
 
@@ -107,7 +120,10 @@ def scan(loop: Loop, choose: Chooser) -> Scanned:
     if not length:
         results = whole(*arguments)
     else:
-        form = _Form(carry_like, items, ys_like, length, loop.truncate, loop.reverse, loop.swap)
+        number = loop.number if loop.expects_gradient else None
+        form = _Form(
+            carry_like, items, ys_like, length, loop.truncate, loop.reverse, loop.swap, number
+        )
         results = with_gradient(whole, partial(_forward, step, form, choose), arguments)
     return Scanned(results[:count], results[count:])
 
@@ -146,7 +162,7 @@ def _forward(
         return interpreter_for(given[count:]).forward(given[:count], ys)
 
     def backward(saved: Any, upstream: dict[int, Any]) -> dict[int, Any]:
-        (fixed, kept), upstream = saved, first_order(upstream)
+        fixed, kept = saved
 
         def reverse(at: Any, residuals: list[Any], carried: dict[int, Any]) -> dict[int, Any]:
             of_y = {i: arrays.item(whole, at) for i, whole in upstream.items() if i >= count}
@@ -164,8 +180,17 @@ def _forward(
         )
         return interpreter.backward(interpreter.resumed(kept), gradient)
 
+    run_forward, run_backward = forward, backward
+    if form.number is not None:
+        passes = Passes(form.length, plan, form.number, *step.seconds())
+        run_forward, run_backward = passes.forward(forward), passes.backward(backward)
+    elif isinstance(snapshots, PinnedStore):
+        # Only inside a program with the loop can the stack be allocated on the host alone.
+        run_forward = jax.jit(forward)
+
+    def pull(saved: Any, upstream: dict[int, Any]) -> dict[int, Any]:
+        return run_backward(saved, first_order(upstream))
+
     arguments = first_order(arguments)
-    # Only inside a program with the loop can the stack be allocated on the host alone.
-    run_forward = jax.jit(forward) if isinstance(snapshots, PinnedStore) else forward
     state, ys, kept = run_forward(arguments)
-    return [*state, *ys], (arguments[count:], kept), backward
+    return [*state, *ys], (arguments[count:], kept), pull

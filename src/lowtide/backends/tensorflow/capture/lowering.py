@@ -290,6 +290,7 @@ class _Builder:
                 writes=writes,
                 after=tuple(self.indices[name] for name in node.after if name in self.indices),
                 backward=backward,
+                trips=summary.loop if summary else None,
                 apart=calls,  # a compiled segment has no library of functions
             ),
         )
@@ -343,7 +344,7 @@ class _Builder:
             exact=node.op.endswith("PartitionedCall") and self.inexact.isdisjoint(inputs),
         )
         summary = summarize(node, self._arguments(inputs), wanted, run, self.context)
-        if summary and summary.is_guessed:
+        if summary and summary.loop and summary.loop.length is None:
             for position, value in enumerate(inputs):
                 spec = self.specs[value]
                 if spec.dtype in _INTEGERS and not spec.shape and self.constants.get(value) is None:

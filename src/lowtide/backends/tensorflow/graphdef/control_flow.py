@@ -11,6 +11,7 @@ from lowtide.backends.tensorflow import private
 from lowtide.backends.tensorflow.graphdef import nodes
 from lowtide.backends.tensorflow.graphdef.nodes import Body, Node, Port
 from lowtide.backends.tensorflow.graphdef.shapes import RESOURCE, VARIANT, Spec
+from lowtide.graph.ir import Trips
 
 _DECLARED = "_lowtide_figures"
 
@@ -48,10 +49,9 @@ class Summary:
     trips: int = 1
     specs: Sequence[Spec | None] = ()
     """For a call, each result's type and shape where the function knows them."""
-    is_guessed: bool = False
-    """Whether `trips` is known only at run time."""
     piece: int = 0
     """If it is not 0, the largest allocation in its scratch and behind a handle that it returns."""
+    loop: Trips | None = None
 
     def pieces(self, size: int) -> int:
         return max(1, size // self.piece) if self.piece else 1
@@ -60,12 +60,14 @@ class Summary:
 Runner = Callable[[str, Sequence[Any]], Outcome]
 
 
-def declare(call: tf.Operation, seconds: float, scratch: int, held: int, piece: int) -> None:
+def declare(
+    call: tf.Operation, seconds: float, scratch: int, held: int, piece: int, loop: Trips
+) -> None:
     """Give a call figures of its own. `held` bytes live as long as the handle that it returns.
 
     No allocation in those or in its scratch exceeds `piece` bytes. With 0, each is one allocation.
     """
-    figures = tf.compat.v1.AttrValue(list={"f": [seconds], "i": [scratch, held, piece]})
+    figures = tf.compat.v1.AttrValue(list={"f": [seconds], "i": [scratch, held, piece, *loop]})
     private.set_attribute(call, _DECLARED, figures)
 
 
@@ -83,14 +85,12 @@ def summarize(
     """
     attributes = node.proto.attr
     if is_declared(node):
-        (seconds,), (scratch, held, piece) = (
-            attributes[_DECLARED].list.f,
-            attributes[_DECLARED].list.i,
-        )
+        (seconds,) = attributes[_DECLARED].list.f
+        scratch, held, piece, length, repeated, number, is_backward = attributes[_DECLARED].list.i
         sizes = [held if dtype == RESOURCE else 0 for dtype in attributes["Tout"].list.type]
-        return Summary(
-            seconds, scratch, sizes, [None] * len(sizes), [None] * len(sizes), piece=piece
-        )
+        unknown: list[Any] = [None] * len(sizes)
+        loop = Trips(length, repeated, number, bool(is_backward))
+        return Summary(seconds, scratch, sizes, unknown, unknown, piece=piece, loop=loop)
     if node.op in ("While", "StatelessWhile"):
         trips, guess = _length(node, [argument.constant for argument in arguments], context)
         if guess:
@@ -98,9 +98,8 @@ def summarize(
         body = attributes["body"].func.name
         flags = run(body, arguments).stored_twice
         arguments = [replace(a, counted=flag) for a, flag in zip(arguments, flags, strict=True)]
-        return replace(
-            _loop(run(body, arguments), arguments, wanted, trips), is_guessed=bool(guess)
-        )
+        summary = _loop(run(body, arguments), arguments, wanted, trips)
+        return replace(summary, loop=Trips(None if guess else trips))
     names = [reference.name for reference in nodes.function_references(node.proto, context.library)]
     if node.op in ("If", "StatelessIf", "Case", "StatelessCase"):
         return _choice([run(name, arguments[1:]) for name in names])

@@ -72,3 +72,11 @@ def reshape(tensor: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
 
 def concatenate(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.concat(list(tensors), 0)
+
+
+def stack(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.stack(list(tensors))
+
+
+def unstack(tensor: tf.Tensor) -> Sequence[tf.Tensor]:
+    return list(tf.unstack(tensor))

@@ -22,6 +22,7 @@ from lowtide.backends.tensorflow.tape import tapes
 from lowtide.devices.links import blocking_seconds
 from lowtide.errors import UnsupportedError
 from lowtide.graph.cotangents import Bits, as_bits
+from lowtide.graph.ir import Trips
 from lowtide.planning.loops import LoopPlan
 from lowtide.runtime.loops.calls import Loop, Scanned
 from lowtide.runtime.loops.interpreter import LoopMove, Moves, move_table, turn_of
@@ -198,9 +199,9 @@ class LoopCall:
         if self._loop.swap and devices.current().gpu:
             writes, reads = _transfers(plan, forward)
             seconds += blocking_seconds(self._loop.swap, footprint.snapshot, writes, reads)
-        control_flow.declare(
-            call, seconds, scratch, plan.held if forward else 0, self._piece(found)
-        )
+        held = plan.held if forward else 0
+        trips = Trips(length, plan.runs - length, self._loop.number, is_backward=not forward)
+        control_flow.declare(call, seconds, scratch, held, self._piece(found), trips)
 
     def _piece(self, found: LoopCosts) -> int:
         """Return a bound on one allocation. Snapshots and taped steps each have their own."""

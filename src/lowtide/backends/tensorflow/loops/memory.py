@@ -79,6 +79,8 @@ def figures(
         taped=int(_MANY * taped) + _BOOKKEEPING,
         guesses=graph.guesses,
         stacked=2 * stacked,
+        one_step=one_step + taped,
+        operations=len(graph.ops),
     )
     forward = sum(op.cost for op in graph.ops if op.name in step.forward)
     largest = max([copied, *(max(op.scratch, graph.bytes_made(op.outputs)) for op in graph.ops)])

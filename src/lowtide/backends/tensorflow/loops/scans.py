@@ -1,6 +1,7 @@
 """The protocol for loops, on TensorFlow."""
 
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from functools import partial
 from typing import Any
 
@@ -16,8 +17,20 @@ from lowtide.backends.tensorflow.loops.compiled import CompiledLoopCall, can_com
 from lowtide.backends.tensorflow.tape import tapes
 from lowtide.notices import caution
 from lowtide.runtime.loops.calls import Loop, Scanned, in_rows
+from lowtide.structure import Opened
 
 is_open = tapes.is_traced
+
+
+def opened(value: Any) -> Opened | None:
+    is_own = isinstance(value, tf.experimental.ExtensionType)
+    is_plain_dataclass = is_dataclass(value) and not hasattr(value, "__tf_flatten__")
+    is_known = isinstance(value, dict | list | tuple) or is_plain_dataclass
+    if not is_own and (is_known or not tf.nest.is_nested(value)):
+        return None
+    parts = tf.nest.flatten(value, expand_composites=is_own)
+    rebuild = partial(tf.nest.pack_sequence_as, value, expand_composites=is_own)
+    return Opened({f"[{place}]": part for place, part in enumerate(parts)}, rebuild)
 
 
 def as_tensor(leaf: Any, path: str) -> tf.Tensor:
@@ -26,7 +39,8 @@ def as_tensor(leaf: Any, path: str) -> tf.Tensor:
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{path} is a {type(leaf).__name__}. A loop takes dense tensors, arrays, numbers and "
-            "None, in lists, tuples, dicts and dataclasses. Close over anything else."
+            "None, in lists, tuples, dicts, dataclasses and extension types. Close over "
+            "anything else."
         ) from error
 
 
