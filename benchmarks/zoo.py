@@ -134,10 +134,11 @@ def conv_lstm(batch=1, frames=64, size=64, filters=32):
 
 def tagger(batch=256, length=128, units=256, words=1000, tags=10):
     """Build two bidirectional GRUs that label each word of sentences with padding."""
-    embedding = layers.Embedding(words, 64, mask_zero=True)
-    stack = [layers.Bidirectional(layers.GRU(units, return_sequences=True)) for _ in range(2)]
-    head = layers.Dense(tags, activation="softmax")
-    model = keras.Sequential([keras.Input((length,), dtype="int32"), embedding, *stack, head])
+    tokens = keras.Input((length,), dtype="int32")
+    x, mask = layers.Embedding(words, 64)(tokens), keras.ops.not_equal(tokens, 0)
+    for _ in range(2):
+        x = layers.Bidirectional(layers.GRU(units, return_sequences=True))(x, mask=mask)
+    model = keras.Model(tokens, layers.Dense(tags, activation="softmax")(x))
     model.compile("adam", LOSS)
     random = np.random.default_rng(0)
     is_word = np.arange(length) < random.integers(length // 2, length + 1, (batch, 1))

@@ -115,11 +115,18 @@ def _traced(loops: Loops, trace: Callable[[], Value]) -> tuple[Value, Loops]:
     except Exception as error:
         if not loops.replaced:
             raise
-        lines = str(error).strip().splitlines() or [type(error).__name__]
+        reason = _first_cause(error)
     # The step could be traced with the framework's own loops, so this is no fault of the user's.
     kind = loops.replaced[-1]
     others = tuple(each for each in loops.replaceable if each != kind)
     result, fewer = _traced(Loops(loops.choice, others), trace)
     if not fewer.replaced:
-        caution(f"the loops of this step's {kind} cannot be planned: {lines[-1].strip()}")
+        caution(f"the loops of this step's {kind} cannot be planned: {reason}")
     return result, fewer
+
+
+def _first_cause(error: BaseException) -> str:
+    """Return the start of the message of the error that the others were raised around."""
+    while error.__context__ is not None:
+        error = error.__context__
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -67,7 +67,8 @@ def declare(
 
     No allocation in those or in its scratch exceeds `piece` bytes. With 0, each is one allocation.
     """
-    figures = tf.compat.v1.AttrValue(list={"f": [seconds], "i": [scratch, held, piece, *loop]})
+    numbers = [scratch, held, piece, *(int(each or 0) for each in loop)]
+    figures = tf.compat.v1.AttrValue(list={"f": [seconds], "i": numbers})
     private.set_attribute(call, _DECLARED, figures)
 
 

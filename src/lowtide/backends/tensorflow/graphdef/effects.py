@@ -74,6 +74,10 @@ _NAMES = {
 _EFFECTS = {name: effect for effect, names in _NAMES.items() for name in names}
 _FAMILIES_OF_UPDATES = ("ResourceApply", "ResourceScatter", "ResourceSparseApply")
 
+OWN_ARRAY = "lowtide_own_array"
+"""Names the nodes that make and fill an array which nothing else sees until it is full."""
+_FILLING = "Empty", "InplaceUpdate"
+
 _TRACELESS = frozenset(
     [Effect.NONE, Effect.BODY, Effect.READ, Effect.LOOKUP, Effect.DRAW, Effect.CUDNN, Effect.CHECK]
 )
@@ -83,7 +87,9 @@ def effect_of(proto: Any, library: Library) -> Effect:
     """Classify a NodeDef."""
     if proto.op in library:
         return Effect.BODY
-    return Effect.NONE if cudnn.is_repeatable(proto) else effect_of_type(proto.op)
+    if cudnn.is_repeatable(proto) or (proto.op in _FILLING and OWN_ARRAY in proto.name):
+        return Effect.NONE
+    return effect_of_type(proto.op)
 
 
 def effect_of_type(op: str) -> Effect:

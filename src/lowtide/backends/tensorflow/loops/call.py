@@ -44,11 +44,13 @@ class Chosen(NamedTuple):
 class LoopCall:
     """One loop, as a pure function of tensors: variables are read before and assigned after."""
 
+    is_compiled = False
+
     def __init__(self, loop: Loop, length: Any, traced: Traced, choose: Chooser) -> None:
         self._loop, self._length, self._traced = loop, length, traced
         self._step = traced.step
         specs = tuple(tf.TensorSpec(x.shape, x.dtype) for x in loop.xs)
-        layout = Layout(specs, loop.rows, loop.truncate, loop.reverse, loop.swap)
+        layout = Layout(specs, loop.rows, loop.truncate, loop.reverse, loop.swap, self.is_compiled)
         self._programs, measure = _programs_for(traced.step, layout)
         self._choose = partial(_chosen, measure, choose)
         self._eager = tf.executing_eagerly()
@@ -192,10 +194,11 @@ class LoopCall:
         plan, found = self._chosen
         length, footprint = int(tf.get_static_value(self._length)), found.footprint
         if forward:
-            seconds, scratch = length * found.forward_seconds, footprint.working + found.stacked
+            seconds, scratch = length * found.forward_seconds, footprint.working + found.listed
         else:
             seconds = (plan.runs - length) * found.forward_seconds + length * found.backward_seconds
             scratch = plan.peak - plan.held - footprint.visible
+        scratch -= found.rounding  # an enclosing plan allows for that itself
         if self._loop.swap and devices.current().gpu:
             writes, reads = _transfers(plan, forward)
             seconds += blocking_seconds(self._loop.swap, footprint.snapshot, writes, reads)

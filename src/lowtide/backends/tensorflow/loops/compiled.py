@@ -48,6 +48,8 @@ def can_compile(loop: Loop, length: Any, traced: Traced) -> bool:
 class CompiledLoopCall(LoopCall):
     """A call whose passes XLA compiles. What it keeps is among its forward pass's results."""
 
+    is_compiled = True
+
     def __init__(self, loop: Loop, length: int, traced: Traced, choose: Chooser) -> None:
         self._functions = StepFunctions(traced.step, borrows=True)
         self._residuals = [slot.spec for slot in self._functions.residuals]

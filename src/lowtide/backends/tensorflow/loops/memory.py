@@ -9,7 +9,9 @@ from lowtide.backends.tensorflow.graphdef.nodes import Body
 from lowtide.backends.tensorflow.graphdef.shape_inference import inferred_shapes
 from lowtide.backends.tensorflow.graphdef.shapes import Spec
 from lowtide.backends.tensorflow.kernels import rates
+from lowtide.backends.tensorflow.loops.body import Slot
 from lowtide.backends.tensorflow.loops.programs import LoopPrograms
+from lowtide.backends.tensorflow.loops.stores import is_filled_in_place
 from lowtide.planning.loops import Footprint
 from lowtide.planning.ordering import simulate_plain
 
@@ -23,8 +25,10 @@ class LoopCosts:
     """A loop's memory, and the time of one step."""
 
     footprint: Footprint
-    stacked: int
-    """Bytes in all the ys."""
+    listed: int
+    """Bytes in the ys that are collected first, and then copied."""
+    rounding: int
+    """What the footprint allows for a pool's rounding of the loop's results and gradients."""
     largest: int
     """Bytes in the largest tensor or scratch of a step."""
     forward_seconds: float
@@ -61,9 +65,16 @@ def figures(
             kept.discard(before)
     taped = sum(graph.footprint[root] + _BOOKKEEPING for root in kept)
     state = sum(whole[slot.port].size + _BOOKKEEPING for slot in step.state)
-    stacked = length * sum(lowered.spec(values[slot.port]).size for slot in step.ys)
+    ys = [(y, length * lowered.spec(values[y.port]).size) for y in step.ys]
+    items = [(x, whole[x.port].size) for x in step.xs if x.port in step.gradients]
+    stacked = sum(size for _, size in ys)
     returned = sum(whole[source].size for source in step.gradients)
-    listed = sum(whole[slot.port].size for slot in step.xs if slot.port in step.gradients)
+
+    def in_lists(stacks: list[tuple[Slot, int]]) -> int:
+        is_compiled = programs.layout.is_compiled
+        return sum(n for s, n in stacks if is_compiled or not is_filled_in_place(s.spec, rows))
+
+    rounding = int((_FEW - 1) * (2 * stacked + returned))
     # TensorFlow copies a variable that shares its memory before it gathers from it.
     gathered = {node.inputs[0] for node in step.live if node.op.startswith("ResourceGather")}
     copied = sum(whole[port].size for port in gathered if port in whole)
@@ -72,8 +83,9 @@ def figures(
         visible=2 * stacked + returned,
         working=int(
             _FEW * (one_step + 2 * (state + copied))
-            + (_FEW - 1) * (taped + 2 * stacked + returned)
-            + _MANY * listed
+            + (_FEW - 1) * taped
+            + rounding
+            + _MANY * in_lists(items)
         ),
         snapshot=int(_MANY * state) + _BOOKKEEPING,
         taped=int(_MANY * taped) + _BOOKKEEPING,
@@ -85,5 +97,10 @@ def figures(
     forward = sum(op.cost for op in graph.ops if op.name in step.forward)
     largest = max([copied, *(max(op.scratch, graph.bytes_made(op.outputs)) for op in graph.ops)])
     return LoopCosts(
-        footprint, stacked, largest, forward_seconds=forward, backward_seconds=graph.cost - forward
+        footprint,
+        listed=in_lists(ys),
+        rounding=0 if programs.layout.is_compiled else rounding,
+        largest=largest,
+        forward_seconds=forward,
+        backward_seconds=graph.cost - forward,
     )

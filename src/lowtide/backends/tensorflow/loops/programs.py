@@ -18,7 +18,7 @@ from lowtide.backends.tensorflow.loops import arrays
 from lowtide.backends.tensorflow.loops.body import LoopBody, Slot
 from lowtide.backends.tensorflow.loops.step_functions import StepFunctions
 from lowtide.backends.tensorflow.loops.stores import (
-    ListCollector,
+    Collector,
     ListStack,
     SwappedStack,
     pack,
@@ -41,6 +41,7 @@ class Layout:
     truncate: int | None
     reverse: bool
     swap: str | None
+    is_compiled: bool
 
 
 class LoopPrograms:
@@ -93,7 +94,7 @@ class LoopPrograms:
     def _forward(self, keeps: bool, moves: Moves, tensors: Sequence[Any]) -> list[Any]:
         state, xs, read, closed = self.step.grouped(tensors)
         interpreter = self._interpreter(moves, xs, [*map(new_variable, read), *closed])
-        collector = ListCollector([y.spec for y in self.step.ys], moves.length, self.layout.rows)
+        collector = Collector([y.spec for y in self.step.ys], moves.length, self.layout.rows)
         if not keeps:
             state, ys = interpreter.forward_only(state, collector)
             return [*state, *ys, empty_variable()]
@@ -117,7 +118,7 @@ class LoopPrograms:
             sources=sources,
             arguments=tensors,
             cotangents={place: cotangents[place] for place in range(count) if live >> place & 1},
-            items=ListCollector(
+            items=Collector(
                 specs=[step.arguments[place].spec for place in sources.stacked],
                 length=moves.length,
                 rows=rows,

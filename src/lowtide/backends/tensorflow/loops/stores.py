@@ -7,10 +7,18 @@ from typing import Any
 import tensorflow as tf
 
 from lowtide.backends.tensorflow import devices, private
+from lowtide.backends.tensorflow.graphdef.effects import OWN_ARRAY
 from lowtide.backends.tensorflow.swapping import callbacks
 from lowtide.devices.links import HOST
 
 Record = list[tf.Tensor]
+
+_IN_PLACE = tf.bfloat16, tf.float16, tf.float32, tf.float64  # with kernels on a CPU and a GPU
+
+
+def is_filled_in_place(item: tf.TensorSpec, rows: int | None) -> bool:
+    """Whether such items go straight into their stack. Others wait in a list, and are copied."""
+    return not rows and item.dtype in _IN_PLACE and item.shape.is_fully_defined()
 
 
 def pack(record: Record) -> tf.Tensor:
@@ -81,8 +89,8 @@ class SwappedStack:
         return contents, record
 
 
-class ListCollector:
-    """Collects each step's record in tensor lists. A step that writes none counts as zeros.
+class Collector:
+    """Collects each step's record, in arrays or lists. A step that writes none counts as zeros.
 
     With `rows` the records are concatenated, and otherwise stacked. `wholes` are tensors with the
     shapes of the joined results, where there are any.
@@ -98,24 +106,31 @@ class ListCollector:
         self._specs, self._length, self._rows, self._wholes = specs, length, rows, wholes
 
     def empty(self) -> Record:
-        return [
-            tf.raw_ops.TensorListReserve(
-                element_shape=_dimensions(spec), num_elements=self._length, element_dtype=spec.dtype
-            )
-            for spec in self._specs
-        ]
+        return list(map(self._empty, self._specs))
 
     def write(self, contents: Record, slot: tf.Tensor, record: Record) -> Record:
-        return [
-            tf.raw_ops.TensorListSetItem(input_handle=items, index=slot, item=part)
-            for items, part in zip(contents, record, strict=True)
-        ]
+        def written(spec: tf.TensorSpec, items: tf.Tensor, part: tf.Tensor) -> tf.Tensor:
+            if is_filled_in_place(spec, self._rows):
+                return tf.raw_ops.InplaceUpdate(x=items, i=[slot], v=part[None], name=OWN_ARRAY)
+            return tf.raw_ops.TensorListSetItem(input_handle=items, index=slot, item=part)
+
+        return list(map(written, self._specs, contents, record))
 
     def join(self, contents: Record) -> Record:
         return [self._joined(items, index) for index, items in enumerate(contents)]
 
+    def _empty(self, spec: tf.TensorSpec) -> tf.Tensor:
+        if is_filled_in_place(spec, self._rows):
+            shape = [self._length, *spec.shape]
+            return tf.raw_ops.Empty(shape=shape, dtype=spec.dtype, init=True, name=OWN_ARRAY)
+        return tf.raw_ops.TensorListReserve(
+            element_shape=_dimensions(spec), num_elements=self._length, element_dtype=spec.dtype
+        )
+
     def _joined(self, items: tf.Tensor, index: int) -> tf.Tensor:
         spec = self._specs[index]
+        if is_filled_in_place(spec, self._rows):
+            return items
         if self._rows:
             return tf.raw_ops.TensorListConcatV2(
                 input_handle=items,
