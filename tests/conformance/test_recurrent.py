@@ -1,5 +1,8 @@
 """Keras's recurrent layers under a budget, against the same layers without one."""
 
+import warnings
+from contextlib import nullcontext
+
 import framework as fw
 import keras
 import numpy as np
@@ -8,6 +11,7 @@ from helpers import assert_same, numbers, precision, sgd, state, step_memory
 from keras import layers
 
 import lowtide
+from lowtide.transforms import candidates
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
 
@@ -48,6 +52,12 @@ def stacked(x):
     return layers.RNN([layers.LSTMCell(UNITS, dropout=0.25), layers.LSTMCell(UNITS)])(x)
 
 
+def on_each_step(x):
+    wide = layers.Dense(128, "tanh", activity_regularizer="l2")
+    parts = [wide, layers.BatchNormalization(), layers.Dropout(0.25), layers.Dense(2)]
+    return layers.TimeDistributed(keras.Sequential(parts))(x[:, :6])
+
+
 # Each has how it is applied, and whether its input is masked.
 CASES = {
     "dropout": (lambda x: layers.LSTM(UNITS, dropout=0.25)(x), False),
@@ -69,7 +79,7 @@ CASES = {
 
 def model_for(case, **options):
     keras.utils.set_random_seed(0)
-    apply, is_masked = CASES[case]
+    apply, is_masked = CASES.get(case) or (on_each_step, True)
     given = keras.Input(batch_shape=(ROWS, None if case == "dropout" else STEPS, WIDTH))
     made = keras.tree.flatten(apply(layers.Masking()(given) if is_masked else given))
     # Masked steps count too, so that what stands in their place is compared.
@@ -106,6 +116,16 @@ def test_a_layer_trains_the_same_with_a_planned_loop(case, compiled, chosen):
     model = lowtide.limit(model_for(case, jit_compile=compiled), "min", split=False)
     assert_same(trained(model), expected, 1e-5)
     assert chosen == [True]
+
+
+@pytest.mark.rotates
+@pytest.mark.filterwarnings("ignore:lowtide. no plan needs less")
+def test_time_distributed_trains_the_same_as_a_loop(monkeypatch):
+    expected = trained(model_for("on each step"))
+    monkeypatch.setattr(candidates._Forms, "_smallest", lambda _: None)  # its rival, unrolled
+    model = lowtide.limit(model_for("on each step"), "min")
+    assert_same(trained(model), expected)
+    assert [loop.steps for loop in lowtide.explain(model, X, numbers(ROWS, 1)).loops] == [6]
 
 
 @pytest.mark.slow
@@ -146,7 +166,7 @@ def test_a_function_plans_the_layers_that_it_calls(chosen):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:lowtide. the peak rests on estimates")
-def test_a_second_order_gradient_keeps_the_layers_own_loop(chosen):
+def test_a_second_order_gradient_keeps_the_layers_own_loop():
     layer, x = layers.SimpleRNN(UNITS), fw.constant(X)
     layer.build(X.shape)
 
@@ -154,12 +174,16 @@ def test_a_second_order_gradient_keeps_the_layers_own_loop(chosen):
         return keras.ops.square(fw.value_and_gradient(layer, x)[1])
 
     step = fw.with_gradients(penalty, transform=lambda step: step)
-    with pytest.warns(lowtide.LowtideWarning, match="recurrent layers cannot be planned"):
+    # On JAX the layer's own loop is a scan, which is planned after it has been differentiated.
+    warned = pytest.warns(lowtide.LowtideWarning, match="recurrent layers cannot be planned: ")
+    with nullcontext() if fw.BACKEND == "jax" else warned:
+        lowtide.explain(step, x, budget="min")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         assert_same(lowtide.function(step, "min")(x), step(x), 1e-5)
 
 
 @pytest.mark.rotates
-@pytest.mark.needs("tapes")
 def test_a_checkpoint_plans_the_layers_that_it_calls():
     layer, x = layers.GRU(64), fw.constant(np.tile(X, (20, 4, 1)))
     layer.build(x.shape)

@@ -407,6 +407,20 @@ def lstm_in_block(keras, wrap):
     return _around(keras, wrap, _sandwich(keras, keras.layers.LSTM(4, return_sequences=True)))
 
 
+@case(inputs=_tokens)
+def masked_rnn_in_both_directions(keras, wrap):
+    layers = keras.layers
+    both = layers.Bidirectional(layers.GRU(WIDTH // 2, return_sequences=True, reset_after=False))
+    return _around(keras, wrap, both, layers.Embedding(VOCABULARY, WIDTH, mask_zero=True))
+
+
+@case()
+def time_distributed(keras, wrap):
+    layers = keras.layers
+    each_step = keras.Sequential([_dense(keras), layers.BatchNormalization(momentum=0.5)])
+    return _around(keras, wrap, _sandwich(keras, layers.TimeDistributed(each_step)))
+
+
 @case()
 def cond_in_block(keras, wrap):
     def build(self, input_shape):

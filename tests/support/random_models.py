@@ -81,9 +81,16 @@ def _sequence_blocks(keras, rng, width):
     def convolved(h):
         return keras.layers.Conv1D(width, 3, padding="causal", activation="tanh")(h)
 
+    def recurrent(h):
+        layers = keras.layers
+        options = {name: rng.choice([0, 0, 0.1]) for name in ("dropout", "recurrent_dropout")}
+        kind = rng.choice([layers.LSTM, layers.GRU, layers.SimpleRNN])
+        layer = kind(width, return_sequences=True, go_backwards=rng.random() < 0.3, **options)
+        return (layers.Bidirectional(layer) if rng.random() < 0.3 else layer)(h)
+
     if keras.backend.backend() == "jax" and keras.config.dtype_policy().name == "mixed_float16":
-        return [convolved]  # plain JAX has no attention in float16 on a CPU
-    return [attention, attention, convolved]
+        return [convolved, recurrent]  # plain JAX has no attention in float16 on a CPU
+    return [attention, attention, convolved, recurrent, recurrent]
 
 
 def _network(keras, rng, numbers):

@@ -9,14 +9,17 @@ from lowtide.budget import Budget
 from lowtide.models import cuts, kinds
 from lowtide.models.keras.added_losses import AddedLosses
 from lowtide.models.keras.call_state import masks_of, set_masks
+from lowtide.models.keras.recurrent import loops_planned
 from lowtide.models.keras.stateless import CarriedVariables
 from lowtide.notices import Warner
+from lowtide.runtime.loops.choices import Choice, traced_with
 from lowtide.transforms.blocks import BlockPlanning
 from lowtide.transforms.context import is_planning, planning
 from lowtide.transforms.options import Options
 
 # One block around a whole model would save nothing, so that is planned too.
 _WHOLE_MODEL = Options(Budget("share", 1 / 3), split=False)
+_AS_SCANS = Choice(repeats=1, keeps_kernels=True, is_deferred=True)
 
 
 def traced_block(
@@ -51,9 +54,17 @@ def traced_block(
             leaves, outline = structure.flatten(call())
         return leaves, masks_of(leaves), state, added
 
+    def with_scans() -> Any:
+        """The block's Python has run by the time that it is planned, so it is traced only once."""
+        assert options is not None
+        with loops_planned():
+            return traced_with(_AS_SCANS, options.recompute, traced)[0]
+
     plan = BlockPlanning(backend, options, warn, is_strict) if options else None
     swap = options.swap if options else None
-    leaves, masks, state, added = blocks.checkpoint(traced, plan, swap, is_strict)
+    leaves, masks, state, added = blocks.checkpoint(
+        with_scans if plan else traced, plan, swap, is_strict
+    )
     set_masks(leaves, masks)
     variables.write(state)
     losses.restore(added, lambda loss, _: loss)

@@ -24,6 +24,12 @@ _LARGE_STEP_BYTES = 2**20
 _MOST_UNROLLED = 40_000  # operations
 
 
+class Option(NamedTuple):
+    room: int
+    """The bytes for which the plan is made."""
+    plan: LoopPlan
+
+
 @dataclass(frozen=True)
 class Offer:
     """A loop as it was traced."""
@@ -33,17 +39,18 @@ class Offer:
     plan: LoopPlan
 
     @cached_property
-    def options(self) -> list[LoopPlan]:
+    def options(self) -> list[Option]:
         """Its plans, from the largest to the smallest."""
         length, footprint = self.length, self.footprint
         exact = [least_budget(length, footprint, repeats) for repeats in (0, 1, 2, 3, MOST_REPEATS)]
         most, least = exact[0] - footprint.fixed, exact[-1] - footprint.fixed
         between = footprint.fixed + np.geomspace(max(1, least), max(1, most), _OPTIONS).astype(int)
-        plans = (plan_within(length, footprint, room) for room in {*exact, *between.tolist()})
-        options: list[LoopPlan] = []
-        for plan in sorted(filter(None, plans), key=lambda plan: (plan.peak, plan.runs)):
-            if not options or plan.runs < options[-1].runs:
-                options.append(plan)
+        plans = {room: plan_within(length, footprint, room) for room in (*exact, *between.tolist())}
+        found = (Option(room, plan) for room, plan in plans.items() if plan)
+        options: list[Option] = []
+        for option in sorted(found, key=lambda each: (each.plan.peak, each.plan.runs)):
+            if not options or option.plan.runs < options[-1].plan.runs:
+                options.append(option)
         return options[::-1]
 
     @property
@@ -61,7 +68,7 @@ class Pick(NamedTuple):
     """An option for each loop."""
 
     rooms: dict[int, int]
-    """The memory of each loop's plan, by its number."""
+    """By each loop's number."""
     cost: float
     """The estimated seconds of the whole step."""
 
@@ -74,7 +81,7 @@ def pick_within(planner: Planner, offers: Mapping[int, Offer], limit: int) -> Pi
         if best and _cost(plan, loops) >= best.cost:
             break  # later schedules repeat more still
         if _shrink(plan, loops, limit) and (best is None or _cost(plan, loops) < best.cost):
-            best = Pick({loop.number: loop.option.peak for loop in loops}, _cost(plan, loops))
+            best = Pick({loop.number: loop.option.room for loop in loops}, _cost(plan, loops))
     return best
 
 
@@ -104,18 +111,18 @@ class _Placed:
         self._step_seconds = own[self._start].cost / offer.length if before else 0.0
 
     @property
-    def option(self) -> LoopPlan:
+    def option(self) -> Option:
         return self._options[0]
 
     @property
     def added_seconds(self) -> float:
         """What the option adds to the time of the plan that was traced."""
-        more = self.option.runs - self._offer.plan.runs
+        more = self.option.plan.runs - self._offer.plan.runs
         return more * self._step_seconds * len(self._backward)
 
     def add_memory(self, profile: np.ndarray) -> None:
         """Add to a memory profile what the option takes beyond the plan that was traced."""
-        traced, option = self._offer.plan, self.option
+        traced, option = self._offer.plan, self.option.plan
         added = np.zeros_like(profile)
         added[self._start : self._end] = added[self._forward] = option.held - traced.held
         # A backward pass that works on arrays has its own copy of them.
@@ -127,8 +134,8 @@ class _Placed:
         """Return the least seconds for a byte that it can give up there, or None if it has none."""
         if not (self._start <= position <= self._end or position in self._forward):
             return None
-        now = self.option
-        prices = ((plan.runs - now.runs) / (now.peak - plan.peak) for plan in self._options[1:])
+        now = self.option.plan
+        prices = ((plan.runs - now.runs) / (now.peak - plan.peak) for _, plan in self._options[1:])
         return min((price * self._step_seconds for price in prices), default=None)
 
     def take_next(self) -> None:

@@ -79,6 +79,8 @@ def scan(
         swap=swap,
         expects_gradient=is_planning(),
         number=share.number if share else 0,
+        is_deferred=bool(share and share.loops.choice.is_deferred)
+        and not (snapshots or truncate or swap),
     )
     known = _leading_size(items, "The leaves of xs")
     steps = known.size if known else length

@@ -26,6 +26,8 @@ class Loop:
     """Whether a gradient will be taken even if no tape is recording."""
     number: int = 0
     """See `Trips.number`."""
+    is_deferred: bool = False
+    """See `Choice.is_deferred`. Only a backend with `blocks` meets such a loop."""
 
 
 @dataclass(frozen=True)

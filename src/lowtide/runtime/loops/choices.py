@@ -31,6 +31,8 @@ class Choice:
     """The loops whose steps join the graph, where they are planned and sliced like the rest."""
     keeps_kernels: bool = False
     """Whether a layer with a fused kernel runs that on stretches, and not its cell on steps."""
+    is_deferred: bool = False
+    """Whether loops become the framework's own scans, to be planned after differentiation."""
 
 
 @dataclass

@@ -146,4 +146,6 @@ def _loop_scratch(equation: Equation, compiler: Compiler) -> int:
         return 0
     inputs = tuple(dict.fromkeys(equation.inputs))
     made = sum(size_of(var.aval) for var in equation.source.outvars)
-    return max(0, compiler.compile([equation], inputs, equation.outputs).allocated - made)
+    # As a segment, since that is how a plan on a CPU will run it.
+    compiled = compiler.compile([equation], inputs, equation.outputs, is_segment=True)
+    return max(0, compiled.allocated - made)

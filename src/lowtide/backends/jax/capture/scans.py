@@ -159,7 +159,7 @@ class _Unrolled:
 def _footprint(pair: Pair) -> Footprint:
     """Describe what a plan can change. The compiler is asked about the passes as a whole."""
     writer, bodies = pair.writer, [scan.body for scan in (pair.writer, *pair.readers)]
-    taped = sum(map(size_of, writer.like(pair.tape)))
+    taped = pair.taped_bytes
     made = [body.avals[v] for body in bodies for each in body.equations for v in each.outputs]
     return Footprint(
         visible=0,

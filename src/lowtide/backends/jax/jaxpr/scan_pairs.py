@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from lowtide.backends.jax.jaxpr.effects import is_unrepeatable, nested
-from lowtide.backends.jax.jaxpr.equations import Equation, Flat, evaluate, flatten, needed
+from lowtide.backends.jax.jaxpr.equations import Equation, Flat, evaluate, flatten, needed, size_of
 from lowtide.errors import UnsupportedError
 
 
@@ -72,6 +72,11 @@ class Pair(NamedTuple):
     readers: list[Scan]
     """There are several if the loop is differentiated more than once."""
 
+    @property
+    def taped_bytes(self) -> int:
+        """What one step puts on the tape."""
+        return sum(map(size_of, self.writer.like(self.tape)))
+
 
 def pairs_in(flat: Flat) -> list[Pair]:
     """Return the pairs, in the order of their writers. No scan is part of two."""
@@ -82,14 +87,16 @@ def pairs_in(flat: Flat) -> list[Pair]:
             users[value].append(equation)
     for value in flat.results:
         users[value].append(None)
-    pairs = []
-    # Later scans go first, so that a layer which reads the one before it backwards is no reader.
-    for writer in reversed(list(free.values())):
+    # A scan may both read a tape and write one, so the largest tapes have the first choice.
+    found = filter(None, (_pair_of(writer, users, free) for writer in free.values()))
+    pairs = {}
+    for largest in sorted(found, key=lambda pair: -pair.writer.length * pair.taped_bytes):
+        writer = largest.writer
         if id(writer.equation) in free and (pair := _pair_of(writer, users, free)):
-            pairs.append(pair)
+            pairs[writer.equation.outputs[0]] = pair
             for scan in (writer, *pair.readers):
                 del free[id(scan.equation)]
-    return pairs[::-1]
+    return [pairs[first] for first in sorted(pairs)]
 
 
 def _scans(flat: Flat) -> Iterator[tuple[Equation, Scan]]:

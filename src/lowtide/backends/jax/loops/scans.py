@@ -117,7 +117,7 @@ def scan(loop: Loop, choose: Chooser) -> Scanned:
         return [*carry, *ys]
 
     arguments = [*loop.init, *loop.xs, *closed.consts]
-    if not length:
+    if not length or loop.is_deferred:
         results = whole(*arguments)
     else:
         number = loop.number if loop.expects_gradient else None
