@@ -411,3 +411,17 @@ def fuses_both_directions(layer: Any, mask: Any, initial_state: Any) -> bool:
 def directions_apart(layer: Any) -> AbstractContextManager[None]:
     """Make such a layer call its two layers inside a block."""
     return patched([(layer, "_can_attempt_fused_lstm", lambda *_: False)])
+
+
+def recurrent_functions_of_keras_2() -> tuple[Any, list[tuple[Any, str, Callable[..., Any]]]]:
+    """Return the module that Keras 2's layers take `rnn` from, or None if that is not imported.
+
+    The list has each function that chooses between cuDNN and a portable one: its module, its name,
+    and the portable function.
+    """
+    modules = {name: _keras_2(f"layers.rnn.{name}") for name in ("lstm", "gru")}
+    return _keras_2("backend"), [
+        (module, f"{name}_with_backend_selection", getattr(module, f"standard_{name}"))
+        for name, module in modules.items()
+        if module
+    ]

@@ -31,6 +31,7 @@ def attach(
     inputs: Sequence[tf.Tensor],
     backward: Backward,
     feeders: Sequence[Sequence[int]],
+    for_tapes: Backward | None = None,
 ) -> list[tf.Tensor]:
     """Make `backward` the gradient of `outputs`. In eager mode they are returned as they are.
 
@@ -39,13 +40,14 @@ def attach(
     which leaves its gradient for a shared one to collect.
 
     `feeders` lists for each output the others that it was computed from. The tape cannot see
-    those paths, so a gradient with respect to a feeder is refused.
+    those paths, so a gradient with respect to a feeder is refused. `for_tapes` takes the place
+    of `backward` where a tape asks, which needs no gradient for what it does not watch.
     """
     arrived: dict[int, Gradient] = {}
     count = len(outputs)
 
-    def collect(_: Gradient) -> Sequence[Gradient]:
-        return backward([arrived.pop(index, None) for index in range(count)])
+    def collect(pull: Backward) -> Callable[[Gradient], Sequence[Gradient]]:
+        return lambda _: pull([arrived.pop(index, None) for index in range(count)])
 
     def leave(index: int, hidden: set[int]) -> Callable[[Gradient], list[Gradient]]:
         def gradient(upstream: Gradient) -> list[Gradient]:
@@ -57,7 +59,9 @@ def attach(
 
         return gradient
 
-    token = with_gradient(tf.constant(0.0), inputs, collect)
+    token = with_gradient(
+        tf.constant(0.0), inputs, collect(backward), collect(for_tapes or backward)
+    )
     attached = list(outputs)
     for index in sorted(range(count), key=lambda index: len(feeders[index])):
         others = [attached[other] for other in feeders[index]]
@@ -102,7 +106,10 @@ def _hidden_path() -> Exception:
 
 
 def with_gradient(
-    value: tf.Tensor, inputs: Sequence[tf.Tensor], gradient: Callable[[Gradient], Any]
+    value: tf.Tensor,
+    inputs: Sequence[tf.Tensor],
+    gradient: Callable[[Gradient], Any],
+    for_tapes: Callable[[Gradient], Any] | None = None,
 ) -> tf.Tensor:
     """Return `value`, as if it were a function of `inputs` and of nothing else."""
     if not tf.executing_eagerly():
@@ -110,7 +117,7 @@ def with_gradient(
         with private.stop_recording():
             value = tf.identity_n([value, *inputs])[0]
         private.set_gradient(value.op, lambda _, upstream, *unused: [None, *gradient(upstream)])
-    private.record_operation([value], inputs, gradient)
+    private.record_operation([value], inputs, for_tapes or gradient)
     return value
 
 

@@ -100,26 +100,35 @@ class LoopCall:
         results, places = list(self._results), list(self._step.cotangents)
         inputs = {i: x for i, x in enumerate(self._arguments) if custom_gradients.is_real(x)}
 
-        def backward(upstream: list[Any]) -> list[Any]:
+        def backward(skipped: Bits, upstream: list[Any]) -> list[Any]:
             given = {i: g for i, g in zip(places, upstream, strict=True) if g is not None}
-            found = self._backward(given, list(inputs.values()))
+            found = self._backward(given, skipped, list(inputs.values()))
             for place, gradient in found.items():
                 gradient.set_shape(inputs[place].shape)
             return [found.get(place) for place in inputs]
 
         if places:
+            # The gradient of a model's input would take as much memory as that input.
+            items = range(len(self._step.state), len(self._step.state) + len(self._step.xs))
+            unwatched = as_bits(i for i in items if not private.is_watched([self._arguments[i]]))
             attached = custom_gradients.attach(
                 [results[place] for place in places],
                 list(inputs.values()),
-                backward,
+                partial(backward, 0),
                 self._traced.feeders,
+                for_tapes=partial(backward, unwatched),
             )
             for place, result in zip(places, attached, strict=True):
                 results[place] = result
         return results
 
-    def _backward(self, upstream: dict[int, Any], inputs: list[tf.Tensor]) -> dict[int, tf.Tensor]:
-        """Return the arguments' gradients from the results' cotangents, both by position."""
+    def _backward(
+        self, upstream: dict[int, Any], skipped: Bits, inputs: list[tf.Tensor]
+    ) -> dict[int, tf.Tensor]:
+        """Return the arguments' gradients from the results' cotangents, both by position.
+
+        The `skipped` items get none.
+        """
         if self._traced.failure:
             raise self._traced.failure
         if self._eager and not tf.executing_eagerly():
@@ -128,12 +137,12 @@ class LoopCall:
             )
         self._check_repeatable()
         live = as_bits(upstream)
-        places = self._programs.functions.sources(live).places
+        places = self._programs.functions.sources(live, skipped).places
         if not places:
             return {}
         # A result that has no cotangent stands in for it, to give its shape.
         cotangents = [tf.convert_to_tensor(upstream.get(i, r)) for i, r in enumerate(self._results)]
-        gradients = self._run_backward(live, cotangents)
+        gradients = self._run_backward(live, skipped, cotangents)
         if not self._eager:
             self._annotate(gradients[0].op, forward=False)
         custom_gradients.forbid_gradient(gradients, [*inputs, *cotangents], _no_second_order)
@@ -155,13 +164,13 @@ class LoopCall:
                 self._variable = pack([self._variable])  # a while_loop cannot save a bare handle
         return outputs
 
-    def _run_backward(self, live: Bits, cotangents: list[Any]) -> list[tf.Tensor]:
+    def _run_backward(self, live: Bits, skipped: Bits, cotangents: list[Any]) -> list[tf.Tensor]:
         """Return the gradients of the sources that the `live` results have."""
         moves = self._moves if self._keeps else self._planned_moves()
         variable = self._variable if self._keeps else empty_variable()
         if variable.dtype == tf.variant:
             (variable,) = unpack(variable, [tf.TensorSpec([], tf.resource)])
-        return self._run(self._programs.backward(live), moves, [variable, *cotangents])
+        return self._run(self._programs.backward(live, skipped), moves, [variable, *cotangents])
 
     def _run(self, function: private.Function, moves: Moves, more: list[Any]) -> list[tf.Tensor]:
         inputs = [*moves.table, moves.turn, moves.length, *self._arguments, *more]

@@ -81,8 +81,9 @@ class CompiledLoopCall(LoopCall):
         private.set_gradient(call, lambda op, *_: [None] * len(op.inputs))
         return outputs
 
-    def _run_backward(self, live: Bits, cotangents: list[Any]) -> list[tf.Tensor]:
-        step, sources, count = self._step, self._functions.sources(live), len(self._step.carry)
+    def _run_backward(self, live: Bits, skipped: Bits, cotangents: list[Any]) -> list[tf.Tensor]:
+        step, count = self._step, len(self._step.carry)
+        sources = self._functions.sources(live, skipped)
         item_specs = [step.arguments[place].spec for place in sources.stacked]
 
         def backward(

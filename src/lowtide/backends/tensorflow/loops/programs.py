@@ -60,8 +60,8 @@ class LoopPrograms:
         """Return the function that gives the final state, the joined ys, and the variable."""
         return self._function(("forward", keeps), partial(self._forward, keeps))
 
-    def backward(self, live: Bits) -> private.Function:
-        """Return the function that gives the gradients of `functions.sources(live)`.
+    def backward(self, live: Bits, skipped: Bits) -> private.Function:
+        """Return the function that gives the gradients of `functions.sources(live, skipped)`.
 
         It also takes the variable and a cotangent for each result. Those that are not `live` give
         only a shape.
@@ -70,7 +70,10 @@ class LoopPrograms:
         cotangents += [tf.TensorSpec(self.joined_shape(y), y.spec.dtype) for y in self.step.ys]
         variable = tf.TensorSpec([], tf.resource)
         return self._function(
-            ("backward", live), partial(self._backward, live), variable, cotangents
+            ("backward", live, skipped),
+            partial(self._backward, live, skipped),
+            variable,
+            cotangents,
         )
 
     def joined_shape(self, y: Slot) -> tf.TensorShape:
@@ -102,11 +105,17 @@ class LoopPrograms:
         return [*state, *ys, new_variable(pack(list(kept)))]
 
     def _backward(
-        self, live: Bits, moves: Moves, tensors: Sequence[Any], variable: Any, cotangents: Any
+        self,
+        live: Bits,
+        skipped: Bits,
+        moves: Moves,
+        tensors: Sequence[Any],
+        variable: Any,
+        cotangents: Any,
     ) -> list[Any]:
         step, rows, truncate = self.step, self.layout.rows, self.layout.truncate
         state, xs, read, closed = step.grouped(tensors)
-        count, sources = len(step.carry), self.functions.sources(live)
+        count, sources = len(step.carry), self.functions.sources(live, skipped)
         given = [*map(new_variable, read), *closed]
         handles = [*map(new_variable, state[count:]), *given]
         stop = None

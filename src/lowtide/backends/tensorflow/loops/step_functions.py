@@ -56,12 +56,13 @@ class StepFunctions:
             if slot.port in step.gradients
         }
 
-    def sources(self, live: Bits) -> Sources:
-        """Return the arguments that get a gradient from these results of the whole loop."""
+    def sources(self, live: Bits, skipped: Bits) -> Sources:
+        """Return the arguments that get a gradient from these results, but for `skipped` items."""
         step = self.step
         reach = {place: self._reach.get(parts[0], 0) for place, parts in self._gradients.items()}
         items = range(len(step.state), len(step.state) + len(step.xs))
-        return sources_of(reach, len(step.carry), items, live)
+        found = sources_of(reach, len(step.carry), items, live)
+        return found._replace(stacked=[i for i in found.stacked if not skipped >> i & 1])
 
     def run(
         self,
