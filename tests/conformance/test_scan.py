@@ -211,7 +211,6 @@ def test_under_a_plain_fit_with_an_open_batch_size(library, capsys):
 )
 @pytest.mark.sample
 @pytest.mark.costly
-@pytest.mark.fails_on("jax", "the report leaves out the time of the steps that run again")
 def test_a_models_budget_reaches_the_scan_inside(taped):
     x, budget = fw.ones((1024, 64)), 20 * 2**20
 
