@@ -1,8 +1,9 @@
 """A few of the random models that `make fuzz` tries many of."""
 
 import framework as fw
+import keras
 import pytest
-from random_models import trial
+from random_models import random_model, trial
 
 # Without the allocator's meter, a trial says less about the budget.
 SEEDS = [1, 2, 3] if fw.has("allocator_meter") else [1]
@@ -10,6 +11,15 @@ SEEDS = [1, 2, 3] if fw.has("allocator_meter") else [1]
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_model_keeps_its_results_and_its_budget(seed):
+    assert trial(seed).faults == []
+
+
+@pytest.mark.costly
+@pytest.mark.sample
+@pytest.mark.parametrize("seed", [14, 19, 28])
+def test_so_does_one_with_recurrent_layers(seed):
+    with random_model(seed) as (model, _, _):
+        assert any(isinstance(layer, keras.layers.RNN) for layer in model.layers)
     assert trial(seed).faults == []
 
 

@@ -85,8 +85,9 @@ def _sequence_blocks(keras, rng, width):
         layers = keras.layers
         options = {name: rng.choice([0, 0, 0.1]) for name in ("dropout", "recurrent_dropout")}
         kind = rng.choice([layers.LSTM, layers.GRU, layers.SimpleRNN])
-        layer = kind(width, return_sequences=True, go_backwards=rng.random() < 0.3, **options)
-        return (layers.Bidirectional(layer) if rng.random() < 0.3 else layer)(h)
+        direction = rng.choice(["forwards", "backwards", "both"])
+        layer = kind(width, return_sequences=True, go_backwards=direction == "backwards", **options)
+        return (layers.Bidirectional(layer) if direction == "both" else layer)(h)
 
     if keras.backend.backend() == "jax" and keras.config.dtype_policy().name == "mixed_float16":
         return [convolved, recurrent]  # plain JAX has no attention in float16 on a CPU
