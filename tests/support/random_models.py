@@ -81,17 +81,25 @@ def _sequence_blocks(keras, rng, width):
     def convolved(h):
         return keras.layers.Conv1D(width, 3, padding="causal", activation="tanh")(h)
 
+    if keras.backend.backend() == "jax" and keras.config.dtype_policy().name == "mixed_float16":
+        return [convolved]  # plain JAX has no attention in float16 on a CPU
+    return [attention, attention, convolved]
+
+
+def _recurrent_blocks(keras, rng, width):
+    layers = keras.layers
+
     def recurrent(h):
-        layers = keras.layers
         options = {name: rng.choice([0, 0, 0.1]) for name in ("dropout", "recurrent_dropout")}
         kind = rng.choice([layers.LSTM, layers.GRU, layers.SimpleRNN])
         direction = rng.choice(["forwards", "backwards", "both"])
         layer = kind(width, return_sequences=True, go_backwards=direction == "backwards", **options)
         return (layers.Bidirectional(layer) if direction == "both" else layer)(h)
 
-    if keras.backend.backend() == "jax" and keras.config.dtype_policy().name == "mixed_float16":
-        return [convolved, recurrent]  # plain JAX has no attention in float16 on a CPU
-    return [attention, attention, convolved, recurrent, recurrent]
+    def on_each_step(h):
+        return layers.TimeDistributed(layers.Dense(width, "tanh"))(h)
+
+    return [recurrent, recurrent, recurrent, on_each_step]
 
 
 def _network(keras, rng, numbers):
@@ -107,9 +115,12 @@ def _network(keras, rng, numbers):
         x = numbers.normal(size=(scale * rng.choice([8, 12, 16]), 32, 32, 3)).astype(floatx)
         blocks += _image_blocks(keras, rng, width) * 2
     else:
-        x = numbers.integers(1, 50, (scale * rng.choice([128, 160]), 64), "int32")
-        x *= np.arange(64) < numbers.integers(8, 65, (len(x), 1))
-        blocks += _sequence_blocks(keras, rng, width)
+        rows, length, more = scale * rng.choice([128, 160]), 64, _sequence_blocks
+        if numbers.random() < 0.5:  # the meter has to see the tensors of one step
+            rows, length, more = 8192, 12, _recurrent_blocks
+        x = numbers.integers(1, 50, (rows, length), "int32")
+        x *= np.arange(length) < numbers.integers(8, length + 1, (len(x), 1))
+        blocks += more(keras, rng, width)
     given = keras.Input(x.shape[1:], dtype=x.dtype.name)
     embedding = keras.layers.Embedding(50, width, mask_zero=rng.random() < 0.5)
     made = [(embedding if kind == "sequence" else keras.layers.Dense(width))(given)]
