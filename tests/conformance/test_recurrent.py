@@ -7,7 +7,7 @@ import framework as fw
 import keras
 import numpy as np
 import pytest
-from helpers import assert_same, numbers, precision, sgd, state, step_memory
+from helpers import added_by, assert_same, numbers, precision, sgd, state, step_memory
 from keras import layers
 
 import lowtide
@@ -189,3 +189,24 @@ def test_a_checkpoint_plans_the_layers_that_it_calls():
     layer.build(x.shape)
     planned = lowtide.checkpoint(layer, x.shape[0] * x.shape[1] * 64 * 4)
     assert_same(fw.with_gradients(planned, [layer])(x), fw.with_gradients(layer, [layer])(x), 1e-5)
+
+
+@pytest.mark.costly
+@pytest.mark.needs("tapes")
+def test_calls_under_one_tape_share_the_budget():
+    steps, units, x = 40, 128, fw.constant(numbers(1024, 40, 4))
+    model = keras.Sequential([keras.Input((steps, 4)), layers.LSTM(units), layers.Dense(1)])
+    step = fw.with_gradients(lambda x: sum(model(x * k) ** 2 for k in (1, 2, 3)), [model])
+    expected, budget = step(x), 4 * len(x) * steps * units * 4  # the gates of one call
+    lowtide.limit(model, budget)
+    assert_same(step(x), expected)
+    assert added_by(lambda: step(x)).added <= budget
+
+
+@pytest.mark.slow
+def test_a_layer_inside_time_distributed_is_planned():
+    inner = layers.TimeDistributed(layers.LSTM(64))
+    model = keras.Sequential([keras.Input((2, 50, 3)), inner, layers.Dense(1)])
+    model.compile(sgd(keras), "mse")
+    report = lowtide.explain(model, numbers(64, 2, 50, 3), numbers(64, 2, 1), budget="min")
+    assert [loop.steps for loop in report.loops] == [50, 50]

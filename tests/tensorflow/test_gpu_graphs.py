@@ -191,7 +191,9 @@ def test_one_pass_at_a_time_gives_the_same_jacobian(monkeypatch):
 @pytest.mark.parametrize("budget", [None, "min"])
 def test_each_gradient_of_a_persistent_tape_has_its_own_reserve_space(with_cudnn, budget):
     model = recurrent(use_cudnn=True)
-    block = lowtide.checkpoint(lambda x: model(x), budget)
+    # Only these keep the kernel on the whole sequence.
+    options = {"recompute": "cheap"} if budget else {}
+    block = lowtide.checkpoint(lambda x: model(x), budget, **options)
 
     def step(x):
         with tf.GradientTape(persistent=True) as tape:

@@ -112,6 +112,9 @@ def _parts_of_peak(planner: Planner, plan: Plan, peak: int, slicing: Slicing | N
     op = _bottleneck(graph, plan)
     needs = min(_needs(graph, op), peak - graph.resident)
     name = op.name if op.kind == "barrier" else f"the operation {op.name}"
+    if op.trips and op.trips.repeated is not None:
+        which = "the gradient of the loop" if op.trips.is_backward else "the loop"
+        name = f"{which} {op.name} of {op.trips.length:,} steps, with its inputs and results"
     parts = [f"{format_bytes(needs)} for {name}"]
     if op.loop:
         parts[0] += f", in {op.loop.count} slices"

@@ -11,6 +11,7 @@ from lowtide.runtime.scopes import setting
 class _Context:
     is_planning: bool = False
     is_in_loop: bool = False
+    is_in_rolled_loop: bool = False
     caps: list[int] | None = None
     """Collects the budgets of the limited models that the innermost loop's step calls."""
 
@@ -29,13 +30,21 @@ def planning(flag: bool = True) -> AbstractContextManager[None]:
     return setting(_context, replace(_context.get(), is_planning=flag))
 
 
-def in_loop() -> AbstractContextManager[None]:
+def in_loop(is_unrolled: bool = False) -> AbstractContextManager[None]:
     """Say that a loop's step is being traced inside a block. The loop's plan covers it."""
-    return setting(_context, replace(_context.get(), is_planning=True, is_in_loop=True))
+    outer = _context.get()
+    is_rolled = outer.is_in_rolled_loop or not is_unrolled
+    inner = replace(outer, is_planning=True, is_in_loop=True, is_in_rolled_loop=is_rolled)
+    return setting(_context, inner)
 
 
 def is_in_loop() -> bool:
     return _context.get().is_in_loop
+
+
+def is_in_rolled_loop() -> bool:
+    """Whether what is being traced is hidden from the step's plan inside a loop's operation."""
+    return _context.get().is_in_rolled_loop
 
 
 def cap_enclosing_loop(room: int) -> None:

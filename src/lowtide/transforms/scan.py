@@ -53,7 +53,7 @@ def scan(
     made = _Made()
 
     def step(state: Sequence[Tensor], item: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
-        with in_loop(), collecting_caps(caps):
+        with in_loop(is_unrolled), collecting_caps(caps):
             after, results = f(carry.with_tensors(state), items.with_tensors(item)["xs"])
         made.carry, made.results = _Tree(loops, after), _Tree(loops, results)
         return _carried_on(carry, made.carry), made.results.tensors
@@ -67,6 +67,9 @@ def scan(
             share = enclosing.join(is_nested=is_in_loop())
         else:
             caps.append(backend.device.available(0))
+    known = _leading_size(items, "The leaves of xs")
+    steps = known.size if known else length
+    is_unrolled = bool(share and share.is_unrolled and isinstance(steps, int) and not truncate)
     away = None if saves_nothing else swap
     budget = LoopBudget(options.budget, snapshots, away, caps, share, quiet=is_planning())
     loop = Loop(
@@ -82,12 +85,7 @@ def scan(
         is_deferred=bool(share and share.loops.choice.is_deferred)
         and not (snapshots or truncate or swap),
     )
-    known = _leading_size(items, "The leaves of xs")
-    steps = known.size if known else length
-    if share and share.is_unrolled and isinstance(steps, int) and not truncate:
-        scanned = unrolled(loops.arrays, loop, steps)
-    else:
-        scanned = loops.scan(loop, budget)
+    scanned = unrolled(loops.arrays, loop, steps) if is_unrolled else loops.scan(loop, budget)
     final = dict(zip(carry.found, scanned.carry, strict=True))
     reordered = [final[path] for path in made.carry.found]
     return made.carry.with_tensors(reordered), made.results.with_tensors(scanned.ys)

@@ -19,6 +19,7 @@ from lowtide.backends.protocol import (
     Tensor,
     Traceable,
 )
+from lowtide.errors import BudgetError
 from lowtide.notices import Warner, say
 from lowtide.planning.ladder import Plan
 from lowtide.planning.planner import Planner
@@ -52,6 +53,8 @@ class _TracedCall:
     slicing: Slicing
     programs: list[tuple[Plan, JointProgram]] = field(default_factory=list)
     called: bool = False
+    may_shrink: bool = False
+    """Whether it has loops that another trace could give less memory."""
 
     @cached_property
     def smallest(self) -> Plan:
@@ -93,13 +96,19 @@ class TapedCalls:
         """Run `fn` on the call's tensors. None if no tape wants its gradient; nothing has run."""
         with self._planning:
             traced = self._traced(fn, call)
-        joint = traced.joint
-        if not joint.is_wanted(call.tensors):
+        if not traced.joint.is_wanted(call.tensors):
             return None
         ledger = self._ledgers.setdefault(self._tapes.scope(), Ledger())
         inputs = {id(tensor): _size(tensor) for tensor in call.tensors}
         with self._planning:
-            plan, program = self._make_room(traced, ledger, inputs, None)
+            try:
+                plan, program = self._make_room(traced, ledger, inputs, None)
+            except BudgetError:
+                if not (traced.may_shrink and ledger.calls):
+                    raise
+                traced = self._traced(fn, call, least=True)  # its loops were chosen for one call
+                plan, program = self._make_room(traced, ledger, inputs, None)
+        joint = traced.joint
         arguments = joint.arguments(call.tensors)
         # In a graph, each call of one program would start the same random streams.
         repeated = call.symbolic and traced.called
@@ -181,10 +190,11 @@ class TapedCalls:
         if site.is_in_function() and warn.is_first("calls"):
             say(room_for_calls(most, each))
 
-    def _traced(self, fn: Traceable, call: Call) -> _TracedCall:
+    def _traced(self, fn: Traceable, call: Call, least: bool = False) -> _TracedCall:
         traced = self.plans.get(call)
-        if traced is None or not traced.joint.serves():
-            traced = self._trace(fn, call)
+        if least or traced is None or not traced.joint.serves():
+            plain_peak = traced.planner.plain_peak if least and traced else None
+            traced = self._trace(fn, call, least, plain_peak)
             joint = traced.joint
             if joint.reusable:
                 self.plans.add(call, traced)
@@ -200,8 +210,8 @@ class TapedCalls:
                 )
         return traced
 
-    def _trace(self, fn: Traceable, call: Call) -> _TracedCall:
-        """Trace a call, with such loops and such slices that one call fits."""
+    def _trace(self, fn: Traceable, call: Call, least: bool, plain_peak: int | None) -> _TracedCall:
+        """Trace a call, with such loops and such slices that one call fits, or needs `least`."""
 
         def trace() -> _TracedCall:
             joint = self._trace_joint(fn, call)
@@ -212,15 +222,19 @@ class TapedCalls:
             )
 
         def attempt(choice: Choice) -> Attempt[_TracedCall]:
+            nonlocal plain_peak
             traced, loops = traced_with(choice, self._options.recompute, trace)
-            planners.append(traced.planner)
-            traced.planner.plain_peak = planners[0].plain_peak
+            plain_peak = traced.planner.plain_peak = plain_peak or traced.planner.plain_peak
             traced = self._sliced_if_better(traced)
-            limit = None if self._options.budget.kind == "min" else self._limit(traced, Ledger(), 0)
+            traced.may_shrink = loops.exist and not least
+            if least or self._options.budget.kind == "min":
+                return loop_search.attempted(traced, loops, traced.planner, None)
+            limit, resident = self._limit(traced, Ledger(), 0), traced.joint.graph.resident
+            if choice.repeats:
+                limit = resident + int((limit - resident) * _HEADROOM)
             return loop_search.attempted(traced, loops, traced.planner, limit)
 
-        planners: list[Planner] = []
-        return loop_search.from_the_start(attempt)
+        return loop_search.lowest(attempt).form if least else loop_search.from_the_start(attempt)
 
     def _sliced_if_better(self, traced: _TracedCall) -> _TracedCall:
         kind = self._options.budget.kind

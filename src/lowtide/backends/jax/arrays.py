@@ -23,6 +23,19 @@ def zeros(shape: Sequence[int], dtype: Any) -> jax.Array:
     return jax.lax.full(shape, 0, dtype)  # which also makes keys
 
 
+def slots(count: int, like: Any) -> jax.Array:
+    sharding = explicit_sharding(like)
+    stacked = sharding and sharding.update(spec=jax.P(None, *sharding.spec))
+    return jax.lax.full((count, *like.shape), 0, like.dtype, sharding=stacked)
+
+
+def explicit_sharding(like: Any, first_axis: int = 0) -> Any:
+    """Return the sharding that is part of a type, from that axis on. None if it has none."""
+    sharding = getattr(getattr(like, "aval", like), "sharding", None)
+    spec = getattr(sharding, "spec", ())[first_axis:]
+    return sharding.update(spec=jax.P(*spec)) if sharding and any(spec) else None
+
+
 def zeros_like(tensor: jax.Array) -> jax.Array:
     return jnp.zeros_like(tensor)
 

@@ -21,7 +21,8 @@ class Arrays(Protocol):
     def integers(self, numbers: Any) -> Tensor:
         """Return a number or an array as a tensor of int32."""
 
-    def zeros(self, shape: Sequence[int], dtype: Any) -> Tensor: ...
+    def slots(self, count: int, like: Any) -> Tensor:
+        """Return zeros for that many items of the type `like`."""
 
     def zeros_like(self, tensor: Tensor) -> Tensor: ...
 

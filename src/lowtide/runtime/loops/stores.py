@@ -43,7 +43,7 @@ class ArrayStore:
         self._arrays, self._count, self._like = arrays, count, like
 
     def empty(self) -> Tensors:
-        return [self._arrays.zeros((self._count, *part.shape), part.dtype) for part in self._like]
+        return [self._arrays.slots(self._count, part) for part in self._like]
 
     def write(self, contents: Tensors, slot: Tensor, record: Tensors) -> Tensors:
         pairs = zip(contents, record, strict=True)

@@ -192,5 +192,6 @@ def _refuse_varying(results: Sequence[Any]) -> None:
 
 
 def spec_of(array: Any, first_axis: int = 0) -> Any:
-    """Return the array's dtype and its shape from `first_axis` on."""
-    return jax.ShapeDtypeStruct(array.shape[first_axis:], array.dtype)
+    """Return the array's dtype and its shape and sharding from `first_axis` on."""
+    sharding = arrays.explicit_sharding(array, first_axis)
+    return jax.ShapeDtypeStruct(array.shape[first_axis:], array.dtype, sharding=sharding)

@@ -14,6 +14,8 @@ from lowtide.backends.tensorflow.graphdef.shapes import RESOURCE, VARIANT, Spec
 from lowtide.graph.ir import Trips
 
 _DECLARED = "_lowtide_figures"
+REPEATABLE = "_lowtide_repeatable"
+"""Marks a call whose only effects are on variables of its own."""
 
 ASSUMED_TRIPS = 32
 TRIPS_AT_ONCE = 2

@@ -20,8 +20,8 @@ def integers(numbers: Any) -> tf.Tensor:
     return tf.constant(numbers, tf.int32)
 
 
-def zeros(shape: Sequence[int], dtype: Any) -> tf.Tensor:
-    return tf.zeros(shape, dtype)
+def slots(count: int, like: Any) -> tf.Tensor:
+    return tf.zeros((count, *like.shape), like.dtype)
 
 
 def zeros_like(tensor: tf.Tensor) -> tf.Tensor:

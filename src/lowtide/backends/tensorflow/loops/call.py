@@ -11,7 +11,7 @@ import tensorflow as tf
 from lowtide.backends.protocol import Chooser
 from lowtide.backends.tensorflow import devices, private
 from lowtide.backends.tensorflow.graphdef import control_flow, custom_gradients
-from lowtide.backends.tensorflow.graphdef.effects import state_names
+from lowtide.backends.tensorflow.graphdef.effects import changes_only_variables, state_names
 from lowtide.backends.tensorflow.loops import arrays, draws
 from lowtide.backends.tensorflow.loops.body import LoopBody, Slot, Traced
 from lowtide.backends.tensorflow.loops.memory import LoopCosts, figures
@@ -54,6 +54,7 @@ class LoopCall:
         self._programs, measure = _programs_for(traced.step, layout)
         self._choose = partial(_chosen, measure, choose)
         self._eager = tf.executing_eagerly()
+        self._scope = tf.get_current_name_scope()
         self._chosen: Chosen | None = None
         """None while the loop is not planned, and if it is planned only as it runs."""
 
@@ -142,7 +143,9 @@ class LoopCall:
             return {}
         # A result that has no cotangent stands in for it, to give its shape.
         cotangents = [tf.convert_to_tensor(upstream.get(i, r)) for i, r in enumerate(self._results)]
-        gradients = self._run_backward(live, skipped, cotangents)
+        # A report finds an operation's layer by its name. The last slash makes a scope absolute.
+        with tf.name_scope(f"gradient_tape/{self._scope}".rstrip("/") + "/"):
+            gradients = self._run_backward(live, skipped, cotangents)
         if not self._eager:
             self._annotate(gradients[0].op, forward=False)
         custom_gradients.forbid_gradient(gradients, [*inputs, *cotangents], _no_second_order)
@@ -214,6 +217,10 @@ class LoopCall:
         held = plan.held if forward else 0
         trips = Trips(length, plan.runs - length, self._loop.number, is_backward=not forward)
         control_flow.declare(call, seconds, scratch, held, self._piece(found), trips)
+        step = self._step
+        is_pure = all(changes_only_variables(step.nodes[n], step.library) for n in step.effects)
+        if forward and is_pure and not self._loop.swap:
+            private.set_attribute(call, control_flow.REPEATABLE, tf.compat.v1.AttrValue(b=True))
 
     def _piece(self, found: LoopCosts) -> int:
         """Return a bound on one allocation. Snapshots and taped steps each have their own."""

@@ -16,6 +16,7 @@ from lowtide.backends.tensorflow.checkpoint.running_totals import add_to, pace, 
 from lowtide.backends.tensorflow.emit.rehearsal import rehearse
 from lowtide.backends.tensorflow.emit.slices import kit_scratch, with_slices
 from lowtide.backends.tensorflow.graphdef import custom_gradients
+from lowtide.backends.tensorflow.graphdef.control_flow import REPEATABLE
 from lowtide.backends.tensorflow.graphdef.custom_gradients import Gradient, is_real
 from lowtide.backends.tensorflow.graphdef.effects import Effect, effects_in
 from lowtide.backends.tensorflow.swapping.callbacks import swap_errors
@@ -178,6 +179,8 @@ class JointTrace:
         A second gradient has to repeat cuDNN's forward operation, as the first used up its results.
         """
         proto = self._unsplit.body.nodes[op.source].proto
+        if REPEATABLE in proto.attr:
+            return True
         effects = effects_in(proto, self._library)
         return effects <= (_REPEATABLE_INSIDE if Effect.BODY in effects else {Effect.NONE})
 

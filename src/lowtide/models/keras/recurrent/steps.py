@@ -9,7 +9,7 @@ from lowtide import backends
 from lowtide.budget import Budget
 from lowtide.runtime.loops import choices
 from lowtide.transforms import scan as loops
-from lowtide.transforms.context import is_in_loop
+from lowtide.transforms.context import is_in_rolled_loop
 from lowtide.transforms.options import Options
 from lowtide.transforms.scan import Named
 
@@ -23,7 +23,7 @@ Results = tuple[Any, Any, Any]
 
 def replacing() -> choices.Loops | None:
     """Return the step's loops if a layer's own is to give way to a planned one."""
-    found = None if is_in_loop() else choices.current()
+    found = None if is_in_rolled_loop() else choices.current()
     return found if found and found.may_replace("recurrent layers") else None
 
 
