@@ -177,3 +177,14 @@ def test_a_registered_pytree_can_be_carried_scanned_and_stacked():
 
     planned = gradient(partial(loss, partial(lowtide.scan, snapshots=3)))
     assert_same(planned(WEIGHTS, X), gradient(partial(loss, lax.scan))(WEIGHTS, X))
+
+
+@pytest.mark.sample
+@pytest.mark.parametrize("scan", [lax.scan, lowtide.scan])
+def test_a_carry_may_be_sharded_by_its_type(scan):
+    mesh = jax.make_mesh((jax.device_count(),), ("rows",), (jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        given = jax.device_put(WEIGHTS, jax.P()), jax.device_put(X, jax.P("rows"))
+        planned = lowtide.function(gradient(partial(stacked, scan=scan)), "min")
+        assert_same(planned(*given), jax.jit(gradient(stacked))(*given))
+        assert lowtide.explain(planned, *given).loops[0].repeated

@@ -411,7 +411,13 @@ def lstm_in_block(keras, wrap):
 def masked_rnn_in_both_directions(keras, wrap):
     layers = keras.layers
     both = layers.Bidirectional(layers.GRU(WIDTH // 2, return_sequences=True, reset_after=False))
-    return _around(keras, wrap, both, layers.Embedding(VOCABULARY, WIDTH, mask_zero=True))
+
+    def call(self, h, mask=None):
+        return self.after(self.both(self.before(h), mask=mask))
+
+    parts = {"before": _dense(keras), "both": both, "after": _sandwich(keras)}
+    block = _layer(keras, call, supports_masking=True, **parts)
+    return _around(keras, wrap, block, layers.Embedding(VOCABULARY, WIDTH, mask_zero=True))
 
 
 @case()

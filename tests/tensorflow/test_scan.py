@@ -163,3 +163,19 @@ def test_a_limited_model_in_the_step_lends_its_budget():
         return tape.gradient(final, model.trainable_variables)
 
     assert added_by(step).added <= 16 * 2**20 < 40 * 1024 * 256 * 4
+
+
+class Particle(tf.experimental.ExtensionType):
+    position: tf.Tensor
+    name: str
+
+
+def test_an_extension_type_can_be_carried():
+    rate = tf.Variable(2.0)
+    with tf.GradientTape() as tape:
+        start = Particle(tf.constant(1.0), "first")
+        last, _ = lowtide.scan(
+            lambda p, _: (Particle(p.position * rate, p.name), None), start, None, 4
+        )
+    assert (float(last.position), last.name) == (16, "first")
+    assert float(tape.gradient(last.position, rate)) == 32

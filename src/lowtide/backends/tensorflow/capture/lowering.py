@@ -26,6 +26,7 @@ from lowtide.planning.ordering import simulate_plain
 
 _SPARSE = ("ResourceGather", "ResourceScatter", "ResourceSparse")
 _METADATA = ("Shape", "ShapeN", "Size", "Rank")
+_SAME_SHAPE = ("Identity", "IdentityN", "_UnaryOpsComposition")
 _INTEGERS = (tf.int32.as_datatype_enum, tf.int64.as_datatype_enum)
 _GRADIENT_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients)(_\d+)?/")
 _CONSTANT_ELEMENTS = 16
@@ -379,7 +380,7 @@ class _Builder:
             if summary and summary.specs and (inner := summary.specs[position]):
                 options.append(inner.shape)
             options.append(footprints.private_shape(node, position, given))
-            if node.op in ("Identity", "IdentityN") and self._has_exact_shape(inputs[position]):
+            if node.op in _SAME_SHAPE and self._has_exact_shape(inputs[position]):
                 options.append(given[position].shape)  # such a shape is unknown to TensorFlow
             dims = next(filter(shapes.is_known, options), None)
             if dtype in (RESOURCE, VARIANT):
