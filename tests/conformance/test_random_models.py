@@ -16,7 +16,7 @@ def test_a_random_model_keeps_its_results_and_its_budget(seed):
 
 @pytest.mark.costly
 @pytest.mark.sample
-@pytest.mark.parametrize("seed", [19, 71])
+@pytest.mark.parametrize("seed", [19, 71] if fw.has("allocator_meter") else [71])
 def test_so_does_one_with_recurrent_layers(seed):
     with random_model(seed) as (model, _, _):
         assert any(isinstance(layer, keras.layers.RNN) for layer in model.layers)

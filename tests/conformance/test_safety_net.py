@@ -63,7 +63,7 @@ def test_a_plan_that_goes_over_is_corrected_and_says_so_once():
 @pytest.mark.sample
 @pytest.mark.costly
 def test_if_no_plan_helps_the_excess_is_named(budget):
-    said = train(lowtide.limit(compiled(keras, Greedy(), depth=8), budget), 5)
+    said = train(lowtide.limit(compiled(keras, Greedy(), depth=8), budget, split=False), 5)
     assert "MiB over the budget" in said[-1]
     assert "no plan needs less" in said[-1]
 
