@@ -129,7 +129,7 @@ def _fit(pipe, build, prepare):
             tensors = [*model.variables, *model.optimizer.variables]
             sizes = [math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in tensors]
             sizes += [x.nbytes, y.nbytes]
-            if step.source == "process" and backend == "jax":  # where compiling would count too
+            if step.source == "process":  # where compiling would count too
                 peak = sum(sizes) + step.added * bool(index)
             else:
                 on_cpu = not keras.distribution.list_devices()[0].startswith("gpu")

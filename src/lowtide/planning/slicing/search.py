@@ -165,6 +165,8 @@ class SliceSearch(Generic[T]):
             most = best.room if best else limit
             if found := self._at_level(pricer, level, limit, CLEARLY_LESS * cost, most):
                 best, cost = found.form, found.plan.simulation.cost
+                if found.plan.graph.cost > CLEARLY_LESS * cost:
+                    break  # more loops could save only its repeats, which are too few
             elif best:
                 break
         return best
