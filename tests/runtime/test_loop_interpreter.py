@@ -40,7 +40,7 @@ def put(array, at, item):
 ARRAYS = SimpleNamespace(
     while_loop=while_loop,
     integers=np.int32,
-    zeros=np.zeros,
+    slots=lambda count, like: np.zeros((count, *like.shape), like.dtype),
     zeros_like=np.zeros_like,
     item=np.take,
     put=put,

@@ -44,11 +44,15 @@ def scan(
     snapshots: int | None = None,
     truncate: int | None = None,
     reverse: bool = False,
+    axis: int = 0,
 ) -> tuple[Named, Named]:
-    """Run `f` over the items of `xs`, and return the final carry and the stacked results."""
+    """Run `f` over the items of `xs`, and return the final carry and the stacked results.
+
+    With an `axis`, the items lie along that one, and the caller has checked their number.
+    """
     loops = backend.needs(backend.loops, "lowtide.scan")
     carry, items = _Tree(loops, init), _Tree(loops, {"xs": xs})
-    length = _length(loops, items, length)
+    length = None if axis else _length(loops, items, length)
     caps: list[int] = []
     made = _Made()
 
@@ -67,8 +71,8 @@ def scan(
             share = enclosing.join(is_nested=is_in_loop())
         else:
             caps.append(backend.device.available(0))
-    known = _leading_size(items, "The leaves of xs")
-    steps = known.size if known else length
+    sizes = (shape[axis] for shape in items.shapes.values() if shape)
+    steps = next((size for size in sizes if size is not None), length)
     is_unrolled = bool(share and share.is_unrolled and isinstance(steps, int) and not truncate)
     away = None if saves_nothing else swap
     budget = LoopBudget(options.budget, snapshots, away, caps, share, quiet=is_planning())
@@ -79,6 +83,7 @@ def scan(
         length,
         truncate=truncate,
         reverse=reverse,
+        axis=axis,
         swap=swap,
         expects_gradient=is_planning(),
         number=share.number if share else 0,

@@ -82,3 +82,7 @@ def stack(tensors: Sequence[jax.Array]) -> jax.Array:
 
 def unstack(tensor: jax.Array) -> Sequence[jax.Array]:
     return jnp.unstack(tensor)
+
+
+def to_front(tensor: jax.Array, axis: int) -> jax.Array:
+    return jnp.moveaxis(tensor, axis, 0)

@@ -51,3 +51,6 @@ class Arrays(Protocol):
     def stack(self, tensors: Sequence[Tensor]) -> Tensor: ...
 
     def unstack(self, tensor: Tensor) -> Sequence[Tensor]: ...
+
+    def to_front(self, tensor: Tensor, axis: int) -> Tensor:
+        """Return the tensor with that axis first, and the others in their order."""

@@ -24,6 +24,8 @@ class Loop:
     swap: str | None = None
     expects_gradient: bool = False
     """Whether a gradient will be taken even if no tape is recording."""
+    axis: int = 0
+    """The axis of `xs` that counts the steps. Results have theirs first."""
     number: int = 0
     """See `Trips.number`."""
     is_deferred: bool = False
@@ -38,6 +40,13 @@ class Scanned:
     ys: Sequence[Tensor]
     changed: Sequence[str] = ()
     """The names of the floating-point variables that the step updates, where they are known."""
+
+
+def steps_first(arrays: Arrays, loop: Loop) -> Loop:
+    """Return the loop with items along the first axis of its xs, which may take a copy of them."""
+    if not loop.axis:
+        return loop
+    return replace(loop, xs=[arrays.to_front(x, loop.axis) for x in loop.xs], axis=0)
 
 
 def in_rows(

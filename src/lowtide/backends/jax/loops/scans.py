@@ -30,7 +30,7 @@ from lowtide.backends.jax.tracing import jaxpr_of
 from lowtide.backends.protocol import Chooser
 from lowtide.devices.links import HOST
 from lowtide.graph.cotangents import as_bits
-from lowtide.runtime.loops.calls import Loop, Scanned, in_rows
+from lowtide.runtime.loops.calls import Loop, Scanned, in_rows, steps_first
 from lowtide.runtime.loops.interpreter import (
     Gradient,
     Interpreter,
@@ -100,6 +100,7 @@ def scan(loop: Loop, choose: Chooser) -> Scanned:
     if loop.rows:
         last = partial(blocks.checkpoint, planning=None, swap=None, strict=False)
         return in_rows(arrays, loop, partial(scan, choose=choose), last)
+    loop = steps_first(arrays, loop)
     length = len(loop.xs[0]) if loop.xs else int(loop.length or 0)
     count, items = len(loop.init), [spec_of(x, first_axis=1) for x in loop.xs]
     closed, (carry_like, ys_like) = jaxpr_of(loop.step, list(loop.init), items)

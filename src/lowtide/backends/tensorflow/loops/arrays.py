@@ -80,3 +80,12 @@ def stack(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
 
 def unstack(tensor: tf.Tensor) -> Sequence[tf.Tensor]:
     return list(tf.unstack(tensor))
+
+
+def to_front(tensor: tf.Tensor, axis: int) -> tf.Tensor:
+    return tf.transpose(tensor, [axis, *(a for a in range(tensor.shape.rank) if a != axis)])
+
+
+def from_front(tensor: tf.Tensor, axis: int) -> tf.Tensor:
+    """Undo `to_front`."""
+    return tf.transpose(tensor, [*range(1, axis + 1), 0, *range(axis + 1, tensor.shape.rank)])

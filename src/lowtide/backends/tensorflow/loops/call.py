@@ -50,7 +50,9 @@ class LoopCall:
         self._loop, self._length, self._traced = loop, length, traced
         self._step = traced.step
         specs = tuple(tf.TensorSpec(x.shape, x.dtype) for x in loop.xs)
-        layout = Layout(specs, loop.rows, loop.truncate, loop.reverse, loop.swap, self.is_compiled)
+        layout = Layout(
+            specs, loop.axis, loop.rows, loop.truncate, loop.reverse, loop.swap, self.is_compiled
+        )
         self._programs, measure = _programs_for(traced.step, layout)
         self._choose = partial(_chosen, measure, choose)
         self._eager = tf.executing_eagerly()
@@ -138,8 +140,8 @@ class LoopCall:
             )
         self._check_repeatable()
         live = as_bits(upstream)
-        places = self._programs.functions.sources(live, skipped).places
-        if not places:
+        sources = self._programs.functions.sources(live, skipped)
+        if not (places := sources.places):
             return {}
         # A result that has no cotangent stands in for it, to give its shape.
         cotangents = [tf.convert_to_tensor(upstream.get(i, r)) for i, r in enumerate(self._results)]
@@ -149,7 +151,12 @@ class LoopCall:
         if not self._eager:
             self._annotate(gradients[0].op, forward=False)
         custom_gradients.forbid_gradient(gradients, [*inputs, *cotangents], _no_second_order)
-        return dict(zip(places, gradients, strict=True))
+        found = dict(zip(places, gradients, strict=True))
+        if self._loop.axis:
+            for place in sources.stacked:
+                found[place].set_shape([self._length, *self._step.arguments[place].spec.shape])
+                found[place] = arrays.from_front(found[place], self._loop.axis)
+        return found
 
     def _run_forward(self) -> list[tf.Tensor]:
         """Return the final state and the joined ys."""

@@ -46,7 +46,8 @@ def figures(
     }
     whole, rows = dict(specs), programs.layout.rows
     for slot in step.xs:
-        first, *rest = specs[slot.port].shape
+        rest = list(specs[slot.port].shape)
+        first = rest.pop(programs.layout.axis)
         item = (min(first, rows), *rest) if rows else tuple(rest)
         specs[slot.port] = Spec(specs[slot.port].dtype, item)
     variables = {slot.port for slot in (*step.written, *step.read)}

@@ -37,6 +37,7 @@ class Layout:
     """What the functions depend on besides the step."""
 
     xs: tuple[tf.TensorSpec, ...]
+    axis: int
     rows: int | None
     truncate: int | None
     reverse: bool
@@ -48,7 +49,8 @@ class LoopPrograms:
     """Makes both functions. They take the `Moves` and the step's arguments, variables as values."""
 
     def __init__(self, step: LoopBody, layout: Layout) -> None:
-        self.step, self.layout, self.functions = step, layout, StepFunctions(step)
+        self.step, self.layout = step, layout
+        self.functions = StepFunctions(step, axis=layout.axis)
         state = [slot.spec for slot in step.state]
         self._specs = [*state, *layout.xs, *(slot.spec for slot in (*step.read, *step.closed))]
         swap = layout.swap
@@ -131,7 +133,7 @@ class LoopPrograms:
                 specs=[step.arguments[place].spec for place in sources.stacked],
                 length=moves.length,
                 rows=rows,
-                wholes=[tensors[place] for place in sources.stacked],
+                wholes=None if self.layout.axis else [tensors[place] for place in sources.stacked],
             ),
             truncate=truncate,
             stop=stop,

@@ -16,7 +16,7 @@ from lowtide.backends.tensorflow.loops.call import LoopCall
 from lowtide.backends.tensorflow.loops.compiled import CompiledLoopCall, can_compile
 from lowtide.backends.tensorflow.tape import tapes
 from lowtide.notices import caution
-from lowtide.runtime.loops.calls import Loop, Scanned, in_rows
+from lowtide.runtime.loops.calls import Loop, Scanned, in_rows, steps_first
 from lowtide.structure import Opened
 
 is_open = tapes.is_traced
@@ -58,7 +58,8 @@ def converted(fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def scan(loop: Loop, choose: Chooser) -> Scanned:
+def scan(given: Loop, choose: Chooser) -> Scanned:
+    loop = steps_first(arrays, given)
     eager = tf.executing_eagerly()
     compiling = not eager and private.is_compiling()
     if (
@@ -81,7 +82,9 @@ def scan(loop: Loop, choose: Chooser) -> Scanned:
         )
         caution(message)
         return _plain_scan(loop)
-    return LoopCall(loop, length, traced, choose).forward()
+    # Items of a known shape are read where they lie, and nothing then uses the copy.
+    is_in_place = not eager and all(x.shape.is_fully_defined() for x in given.xs)
+    return LoopCall(given if is_in_place else loop, length, traced, choose).forward()
 
 
 def eager_scan() -> Callable[[Loop], Scanned] | None:

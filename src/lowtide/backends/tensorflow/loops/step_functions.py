@@ -13,7 +13,7 @@ from lowtide.backends.tensorflow.graphdef.effects import Effect, effect_of, has_
 from lowtide.backends.tensorflow.graphdef.functions import Assembler, assign, box, copy_nodes
 from lowtide.backends.tensorflow.graphdef.nodes import Node, Port, attribute_type, fence, new_node
 from lowtide.backends.tensorflow.kernels.footprints import SLOW_WHEN_FUSED
-from lowtide.backends.tensorflow.loops import arrays, draws
+from lowtide.backends.tensorflow.loops import draws
 from lowtide.backends.tensorflow.loops.body import LoopBody, Slot
 from lowtide.graph.cotangents import Bits, is_unused, reach_of
 from lowtide.graph.loop_body import Operation, Sources, partition, sources_of
@@ -29,11 +29,11 @@ class StepFunctions:
 
     A state is the carry and the values of the written variables. `given` is handles for the
     variables that are only read, and the closed-over tensors. If it `borrows`, it makes no
-    variables, and `given` starts with handles for the written ones.
+    variables, and `given` starts with handles for the written ones. Items lie along `axis`.
     """
 
-    def __init__(self, step: LoopBody, borrows: bool = False) -> None:
-        self.step, self._borrows = step, borrows
+    def __init__(self, step: LoopBody, borrows: bool = False, axis: int = 0) -> None:
+        self.step, self._borrows, self._axis = step, borrows, axis
         self._runs: dict[tuple[bool, bool], private.Function] = {}
         self._reversals: dict[Bits, private.Function] = {}
         cotangents = {place: slot.port for place, slot in step.cotangents.items()}
@@ -80,7 +80,7 @@ class StepFunctions:
         if (first, taped) not in self._runs:
             effects = step.effects if first else step.writers
             self._runs[first, taped] = self._forward_function([*ys, *residuals], effects)
-        item = [_item(x, at, rows, slot) for x, slot in zip(xs, step.xs, strict=True)]
+        item = [_item(x, at, rows, slot, self._axis) for x, slot in zip(xs, step.xs, strict=True)]
         outputs = self._runs[first, taped]([*state, *item, *given])
         for output, slot in zip(outputs, [*step.state, *ys, *residuals], strict=True):
             output.set_shape(slot.spec.shape)
@@ -236,8 +236,10 @@ def _finished(name: str) -> Port:
     return name, -1
 
 
-def _item(whole: tf.Tensor, at: tf.Tensor, rows: int | None, slot: Slot) -> tf.Tensor:
-    item = whole[at * rows : (at + 1) * rows] if rows else arrays.item(whole, at)
+def _item(
+    whole: tf.Tensor, at: tf.Tensor, rows: int | None, slot: Slot, axis: int = 0
+) -> tf.Tensor:
+    item = whole[at * rows : (at + 1) * rows] if rows else tf.gather(whole, at, axis=axis)
     return tf.ensure_shape(item, slot.spec.shape)
 
 

@@ -61,7 +61,7 @@ def _rnn(signature: inspect.Signature, stock: Stock, *args: Any, **kwargs: Any) 
 def _ops(tf: Any) -> Any:
     """Return those functions of Keras 3's `ops` that a loop over steps uses."""
     return SimpleNamespace(
-        **{name: getattr(tf, name) for name in ("cast", "reshape", "transpose", "where")},
+        **{name: getattr(tf, name) for name in ("cast", "reshape", "where")},
         zeros_like=tf.zeros_like,
         flip=lambda x, axis: tf.reverse(x, [axis]),
         swapaxes=tf.experimental.numpy.swapaxes,

@@ -53,8 +53,8 @@ def _time_distributed(
         item, flags = (x if x is None else ops.expand_dims(x, 1) for x in given)
         return None, ops.squeeze(stock(layer, item, training=training, mask=flags), 1)
 
-    xs = [x if x is None else ops.swapaxes(x, 0, 1) for x in (inputs, mask)]
-    _, outputs = scans.scan(backends.load(keras.backend.backend()), step, None, xs, AUTO)
+    backend = backends.load(keras.backend.backend())
+    _, outputs = scans.scan(backend, step, None, (inputs, mask), AUTO, axis=1)
     return ops.swapaxes(outputs, 0, 1)
 
 

@@ -42,8 +42,9 @@ class Recurrence:
     """The scope for a run of the cell that only shows the shapes of its results."""
 
     def scan(self, step: Callable[..., Any], start: Named, xs: Any) -> tuple[Named, Named]:
+        """Run a planned loop over the second axis of `xs`."""
         backend = backends.load(self.backend)
-        return loops.scan(backend, step, start, xs, AUTO, reverse=self.go_backwards)
+        return loops.scan(backend, step, start, xs, AUTO, reverse=self.go_backwards, axis=1)
 
     def in_order_of_steps(self, ys: Any) -> Any:
         """Return the loop's stacked results with the batch first, in the order of its steps."""
@@ -92,8 +93,8 @@ def on_steps(how: Recurrence, cell: Stock, sequences: Any, states: Any, mask: An
     )
     carries_output = repeats_output or not (how.return_sequences or twin is not None)
     start = {"states": tree.flatten(states), "output": zeros if carries_output else None}
-    flags = None if mask is None else ops.transpose(ops.cast(mask, "bool"))
-    carry, ys = how.scan(step, start, (ops.swapaxes(sequences, 0, 1), flags))
+    flags = None if mask is None else ops.cast(mask, "bool")
+    carry, ys = how.scan(step, start, (sequences, flags))
     final = tree.pack_sequence_as(states, carry["states"])
     if not how.return_sequences:
         last = carry["output"] if twin is None else carry["states"][twin]

@@ -29,7 +29,7 @@ def on_stretches(how: Recurrence, kernel: Stock, sequences: Any, states: Any, ma
         return {"states": list(after)}, {"y": outputs if how.return_sequences else None}
 
     def in_stretches(x: Any) -> Any:
-        return ops.swapaxes(ops.reshape(x[:, even], (-1, count, size, *x.shape[2:])), 0, 1)
+        return ops.reshape(x[:, even], (-1, count, size, *x.shape[2:]))
 
     whole = sequences, None if mask is None else ops.cast(mask, "bool")
     xs = [x if x is None else in_stretches(x) for x in whole]
