@@ -16,10 +16,10 @@ from lowtide.devices.probes import LARGE_STEP, measure_link, measure_rates
 from lowtide.graph import costs
 from lowtide.graph.costs import Link, Rates
 
-# In elements, for a CPU. Measuring takes about three square tensors, so a step of small ones gets
-# small ones.
-_LARGE_TENSOR, _LARGE_STEP = 3 * 2**20, 256 * 2**20
+# In elements, for a CPU. Measuring takes about four square tensors, during the first step and within
+# its budget. So a step of small tensors gets small squares.
 _SIDE = 2048
+_LARGE_TENSOR, _LARGE_STEP = 3 * 2**20, 256 * 2**20
 _LAUNCHES = 200
 
 
@@ -35,7 +35,7 @@ def for_step(device: Device, largest: int, total: int) -> Rates:
         return typical_rates(device) if device.card or total < LARGE_STEP else _gpu_rates(device)
     if largest < _LARGE_TENSOR and total < _LARGE_STEP:
         return typical_rates(device)
-    side = _SIDE if largest >= _LARGE_TENSOR else _SIDE // 2
+    side = _SIDE if largest >= 2 * _SIDE**2 else _SIDE // 2
     return remembered_rates(f"{side} {_facts(device)}", lambda: _measure_cpu(device, side), Rates)
 
 
