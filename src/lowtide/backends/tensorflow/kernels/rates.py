@@ -16,8 +16,8 @@ from lowtide.devices.probes import LARGE_STEP, measure_link, measure_rates
 from lowtide.graph import costs
 from lowtide.graph.costs import Link, Rates
 
-# In elements, for a CPU. Measuring takes about four square tensors, during the first step and within
-# its budget. So a step of small tensors gets small squares.
+# In elements, for a CPU. Measuring takes about four square tensors, during the first step and
+# within its budget. So a step of small tensors gets small squares.
 _SIDE = 2048
 _LARGE_TENSOR, _LARGE_STEP = 3 * 2**20, 256 * 2**20
 _LAUNCHES = 200
