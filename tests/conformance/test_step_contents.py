@@ -152,13 +152,13 @@ def test_two_gradients_through_an_lstm(capsys):
 
 
 def test_a_loop_is_counted_by_what_its_trips_keep():
-    def floor(trips):
+    def plain(trips):
         def step(x):
             return fw.value_and_gradient(lambda x: fw.repeat(trips, fw.sin, x), x)[1]
 
-        return lowtide.explain(step, X).minimum
+        return lowtide.explain(step, X).plain_peak
 
-    assert floor(40) - floor(10) == pytest.approx(30 * ROWS * WIDTH * 4, rel=0.25)
+    assert plain(40) - plain(10) == pytest.approx(30 * ROWS * WIDTH * 4, rel=0.25)
 
 
 def test_memory_inside_a_loop_is_counted():
