@@ -142,11 +142,22 @@ class _Kit:
             place = axes.SHAPE_INPUTS[node.op]
             sizes = axes.shape_input(node.op, tuple(given[0].shape), shape)
             given[place] = tf.constant(sizes, given[place].dtype)
+        if self._previous and given[0].dtype.is_floating:
+            given[0] = self._fenced(given[0])
         dtypes = [dtype for _, dtype in nodes.outputs(node.proto, {})]
         create = tf.compat.v1.get_default_graph().create_op
         made = self._next(lambda: create(node.op, given, dtypes, attrs=_attributes(node))).outputs
         made[0].set_shape(shape)
         return list(made)
+
+    def _fenced(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Return a tensor through an Identity, so that its reader is merged with no other node.
+
+        oneDNN's pass merges a bias's gradient with a filter's, although one waits for the other.
+        """
+        fence = nodes.fence("fence", tensor.dtype)
+        create = tf.compat.v1.get_default_graph().create_op
+        return self._next(lambda: create(fence.op, [tensor], attrs=dict(fence.attr))).outputs[0]
 
     def _with_settings(self, op: Op, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Write in the constants that shapes depend on.

@@ -124,6 +124,18 @@ def outputs(proto: Any, library: Library) -> list[tuple[str, int]]:
     return labelled
 
 
+def has_declared_types(proto: Any) -> bool:
+    """Whether an operation's definition allows a node's types, so that Python can make one like it.
+
+    Grappler also makes nodes that only oneDNN's later pass accepts, as for bfloat16 convolutions.
+    """
+    return all(
+        proto.attr[each.name].type in each.allowed_values.list.type
+        for each in private.op_definition(proto.op).attr
+        if each.type == "type" and each.HasField("allowed_values") and each.name in proto.attr
+    )
+
+
 def has_functions(proto: Any, library: Library) -> bool:
     """Whether a node is a call, or runs functions as a cond and a loop do."""
     return proto.op in library or any(function_references(proto, library))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from lowtide.backends.tensorflow.graphdef.nodes import Node
+from lowtide.backends.tensorflow.graphdef.nodes import Node, has_declared_types
 from lowtide.backends.tensorflow.graphdef.shapes import Spec
 from lowtide.backends.tensorflow.kernels.table import RESHAPES, SAME_SHAPE, is_element_by_element
 from lowtide.graph import axes
@@ -113,7 +113,7 @@ def axes_of(
 def labels(facts: Facts) -> Axes | None:
     """Look a node up. None if it has no entry, or if that lacks a constant or declines."""
     rule = _rule_for(facts.node.op)
-    found = rule(facts) if rule else None
+    found = rule(facts) if rule and has_declared_types(facts.node.proto) else None
     return found and found.with_settings(facts.given[len(found.inputs) :])
 
 
