@@ -16,7 +16,7 @@ def test_a_random_model_keeps_its_results_and_its_budget(seed):
 
 @pytest.mark.costly
 @pytest.mark.sample
-@pytest.mark.parametrize("seed", [19, 71] if fw.has("allocator_meter") else [71])
+@pytest.mark.parametrize("seed", [19, 71, 128094] if fw.has("allocator_meter") else [71])
 def test_so_does_one_with_recurrent_layers(seed):
     with random_model(seed) as (model, _, _):
         assert any(isinstance(layer, keras.layers.RNN) for layer in model.layers)
@@ -27,4 +27,11 @@ def test_so_does_one_with_recurrent_layers(seed):
 @pytest.mark.usefixtures("forced_slices")
 @pytest.mark.parametrize("seed", [4, 5, 6])
 def test_it_also_does_when_sliced_wherever_that_is_legal(seed):
+    assert trial(seed).faults == []
+
+
+@pytest.mark.needs("allocator_meter")
+@pytest.mark.usefixtures("forced_slices")
+@pytest.mark.parametrize("seed", [128068, 128078], ids=["merged gradients", "bfloat16"])
+def test_sliced_convolutions_survive_the_rewrites_of_onednn(seed):
     assert trial(seed).faults == []

@@ -25,6 +25,7 @@ from lowtide.transforms.options import (
     Options,
 )
 from lowtide.transforms.plans import CAPACITY, Entry, Plans, shared_shapes
+from lowtide.transforms.rehearsals import rehearsal_for
 from lowtide.transforms.safety_net import Watch, watch_for
 
 Remedies = Callable[[Backend, Call, Options, int], Iterable[Remedy]]
@@ -84,7 +85,7 @@ class PlannedFunction:
         with planning(), self._scope():
             trace = backend.steps.trace(self.fn, call, repeatable, self.options.xla)
         if call.has_data and not call.symbolic and cards.assumed() is None:
-            trace.learn_sizes(call.tensors, self.options.split)
+            trace.learn_sizes(call.tensors, rehearsal_for(backend, self.options))
         return trace
 
     def decide(

@@ -39,6 +39,7 @@ from lowtide.transforms.ledger import Holding, Ledger
 from lowtide.transforms.loop_search import Attempt
 from lowtide.transforms.options import Options
 from lowtide.transforms.plans import Plans
+from lowtide.transforms.rehearsals import rehearsal_for
 from lowtide.transforms.rounds import room_for_calls, too_many_rounds
 
 _MANY_TRACES = 8
@@ -248,7 +249,7 @@ class TapedCalls:
         return _TracedCall(form.trace, form.planner, traced.slicing)
 
     def _trace_joint(self, fn: Traceable, call: Call) -> JointTrace:
-        return self._tapes.trace_joint(fn, call, self._options.split)
+        return self._tapes.trace_joint(fn, call, rehearsal_for(self._backend, self._options))
 
     def _make_room(
         self, traced: _TracedCall, ledger: Ledger, inputs: dict[int, int], pending: _Pending | None

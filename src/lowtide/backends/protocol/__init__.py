@@ -18,7 +18,16 @@ from lowtide.backends.protocol.blocks import Blocks, Planning
 from lowtide.backends.protocol.device import Device
 from lowtide.backends.protocol.input_gradients import InputGradients
 from lowtide.backends.protocol.loops import Chooser, Loops
-from lowtide.backends.protocol.steps import CUT, SALVAGE, Call, Program, Steps, Tensor, Trace
+from lowtide.backends.protocol.steps import (
+    CUT,
+    SALVAGE,
+    Call,
+    Program,
+    Rehearsal,
+    Steps,
+    Tensor,
+    Trace,
+)
 from lowtide.backends.protocol.tapes import (
     Backward,
     Chain,
@@ -47,6 +56,7 @@ __all__ = [
     "Loops",
     "Planning",
     "Program",
+    "Rehearsal",
     "SecondRun",
     "Site",
     "Steps",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -42,6 +42,14 @@ class Call:
     """False if `tensors` are only shapes and dtypes."""
 
 
+class Rehearsal(NamedTuple):
+    """What a run may do that learns the sizes which depend on a step's data."""
+
+    may_slice: bool
+    may_run: Callable[[Graph], bool]
+    """Takes the step's graph, in which the values of unknown size take no memory."""
+
+
 class Trace(Protocol):
     """A function, traced for one kind of call and one set of shapes.
 
@@ -65,11 +73,8 @@ class Trace(Protocol):
         """List all the state that the step can change."""
         return []
 
-    def learn_sizes(self, tensors: Sequence[Tensor], may_slice: bool) -> None:
-        """Replace guessed sizes in `graph` with those that `tensors` lead to. Changes no state.
-
-        With `may_slice`, what has to run for that may run in slices.
-        """
+    def learn_sizes(self, tensors: Sequence[Tensor], rehearsal: Rehearsal) -> None:
+        """Replace guessed sizes in `graph` with those that `tensors` lead to. Changes no state."""
         return
 
     def savepoint(self, tensors: Sequence[Tensor]) -> Callable[[], bool]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from lowtide.backends.protocol.steps import Call, Program, Tensor
+from lowtide.backends.protocol.steps import Call, Program, Rehearsal, Tensor
 from lowtide.graph import Graph
 from lowtide.planning.schedule import Schedule
 from lowtide.planning.slicing.pricing import Sliceable
@@ -149,10 +149,10 @@ class Tapes(Protocol):
     def watched(self, call: Call) -> tuple[bool, ...]:
         """Return for each of a call's tensors whether its gradient may be asked for."""
 
-    def trace_joint(self, fn: Traceable, call: Call, may_slice: bool) -> JointTrace:
+    def trace_joint(self, fn: Traceable, call: Call, rehearsal: Rehearsal) -> JointTrace:
         """Trace a call together with its gradient. Any failure is raised as TraceError.
 
-        `may_slice` is as for `Trace.learn_sizes`.
+        `rehearsal` is as for `Trace.learn_sizes`.
         """
 
     def chain(self) -> Chain:

@@ -1,10 +1,12 @@
 """Learns the sizes that depend on the data, from a run of a step that changes nothing."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import tensorflow as tf
 
+from lowtide.backends.protocol import Rehearsal
 from lowtide.backends.tensorflow import private
 from lowtide.backends.tensorflow.capture.lowering import Lowered, Seen
 from lowtide.backends.tensorflow.capture.prepare import Prepared
@@ -14,6 +16,7 @@ from lowtide.backends.tensorflow.graphdef import nodes
 from lowtide.backends.tensorflow.graphdef.effects import changes_nothing
 from lowtide.backends.tensorflow.graphdef.functions import Assembler
 from lowtide.backends.tensorflow.graphdef.nodes import Library
+from lowtide.graph import Graph
 from lowtide.graph.dependencies import depth_first
 from lowtide.planning.planner import Planner
 from lowtide.planning.schedule import runs
@@ -26,7 +29,7 @@ _INT64 = tf.int64.as_datatype_enum
 _WELL_ESTIMATED = ("BroadcastGradientArgs", "Unique", "UnsortedSegmentSum")
 
 
-def rehearse(prepared: Prepared, inputs: Sequence[tf.Tensor], may_slice: bool) -> Seen | None:
+def rehearse(prepared: Prepared, inputs: Sequence[tf.Tensor], rehearsal: Rehearsal) -> Seen | None:
     """Return the shapes and loop bounds that `inputs` lead to, where the graph has only estimates.
 
     Nothing is known yet about what fits, so the run follows the smallest plan. It leaves out each
@@ -36,13 +39,13 @@ def rehearse(prepared: Prepared, inputs: Sequence[tf.Tensor], may_slice: bool) -
     has_loose_sizes = _has_loose_sizes(lowered)
     if not (has_loose_sizes or lowered.counts):
         return None
-    if may_slice:
+    if rehearsal.may_slice:
         lowered = _sliced_if_smaller(prepared)
     graph, assembler = lowered.graph, Assembler(library)
     reached = _harmless(lowered, library, missing=lowered.arguments[len(inputs) :])
     wanted = (reached & lowered.inexact).difference(graph.inputs) if has_loose_sizes else set()
     counts = {key: value for key, value in lowered.counts.items() if value in reached}
-    if not (wanted or counts):
+    if not ((wanted or counts) and rehearsal.may_run(_without_guesses(lowered))):
         return None
     needed = set(
         depth_first(
@@ -76,6 +79,15 @@ def _sliced_if_smaller(prepared: Prepared) -> Lowered:
     step = Sliceable(whole.graph, prepared.rates, kit_scratch=kit_scratch)
     form = SliceSearch(step, build, Planner(whole.graph)).better(limit=None)
     return form.trace if form else whole
+
+
+def _without_guesses(lowered: Lowered) -> Graph:
+    """Return the graph in which the values of unknown size take no memory."""
+    values = (
+        replace(value, size=0) if index in lowered.inexact else value
+        for index, value in enumerate(lowered.graph.values)
+    )
+    return replace(lowered.graph, values=tuple(values))
 
 
 def _has_loose_sizes(lowered: Lowered) -> bool:

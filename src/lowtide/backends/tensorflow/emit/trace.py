@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from lowtide.backends import protocol
-from lowtide.backends.protocol import Program
+from lowtide.backends.protocol import Program, Rehearsal
 from lowtide.backends.tensorflow import private
 from lowtide.backends.tensorflow.capture.prepare import Prepared, prepare
 from lowtide.backends.tensorflow.emit.emitter import Emitter
@@ -65,10 +65,10 @@ class Trace(protocol.Trace):
     def graph(self) -> Graph:
         return self._prepared.parts[0].graph
 
-    def learn_sizes(self, tensors: Sequence[tf.Tensor], may_slice: bool) -> None:
+    def learn_sizes(self, tensors: Sequence[tf.Tensor], rehearsal: Rehearsal) -> None:
         if self.xla or self._replicas:  # XLA pads sizes to a bound
             return
-        if seen := rehearse(self._prepared, _inputs(self.concrete, tensors), may_slice):
+        if seen := rehearse(self._prepared, _inputs(self.concrete, tensors), rehearsal):
             self._prepared = prepare(self.concrete, self.concrete.inputs, self._traced, seen=seen)
 
     def savepoint(self, tensors: Sequence[tf.Tensor]) -> Callable[[], bool]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from lowtide.backends.protocol import Backward, Call, Program, Traceable
+from lowtide.backends.protocol import Backward, Call, Program, Rehearsal, Traceable
 from lowtide.backends.tensorflow import private
 from lowtide.backends.tensorflow.capture.lowering import Lowered
 from lowtide.backends.tensorflow.capture.prepare import Prepared, prepare
@@ -46,7 +46,7 @@ class _Joint:
 
 
 class JointTrace:
-    def __init__(self, fn: Traceable, call: Call, may_slice: bool) -> None:
+    def __init__(self, fn: Traceable, call: Call, rehearsal: Rehearsal) -> None:
         if call.symbolic and private.is_compiling():
             raise TraceError("inside another function's jit_compile, XLA would undo the plan.")
         self._boxed = not call.symbolic
@@ -86,7 +86,7 @@ class JointTrace:
         self._concrete, self.unpack = made.concrete, made.unpack
         self._differentiable, self._feeders = made.differentiable, made.feeders
         self._results, self._gradients = self._concrete.structured_outputs
-        prepared = self._prepare(made.cotangents, call, may_slice)
+        prepared = self._prepare(made.cotangents, call, rehearsal)
         self._unsplit, self._library, self._rates = (
             prepared.parts[0],
             prepared.library,
@@ -118,14 +118,14 @@ class JointTrace:
         self._lowered = replace(lowered, graph=self.graph)
         self.kept_bytes = self.graph.bytes_made(self._split.kept)
 
-    def _prepare(self, cotangents: list[tf.Tensor], call: Call, may_slice: bool) -> Prepared:
+    def _prepare(self, cotangents: list[tf.Tensor], call: Call, rehearsal: Rehearsal) -> Prepared:
         """Lower the joint graph, with the sizes that depend on the data as `call` has them."""
         inputs, traced = [*self._concrete.inputs, *cotangents], _with_free_results(self._concrete)
         prepared = prepare(self._concrete, inputs, traced)
         if call.symbolic or not call.has_data:
             return prepared
         given = self.arguments(call.tensors)
-        if not (seen := rehearse(prepared, given, may_slice)):
+        if not (seen := rehearse(prepared, given, rehearsal)):
             return prepared
         # Only the forward half tells the cotangents' shapes, which the backward half needs.
         prepared = prepare(self._concrete, inputs, traced, seen=seen)
@@ -137,7 +137,7 @@ class JointTrace:
             tf.zeros(shape, cotangent.dtype)
             for shape, cotangent in zip(shapes, cotangents, strict=True)
         ]
-        seen = rehearse(prepared, given, may_slice) or seen
+        seen = rehearse(prepared, given, rehearsal) or seen
         named = {
             (cotangent.op.name, 0): shape
             for cotangent, shape in zip(cotangents, shapes, strict=True)
