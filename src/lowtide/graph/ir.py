@@ -189,14 +189,23 @@ class SliceLoop:
 class Allocator(NamedTuple):
     """What hands out a step's memory. `planning.allocator` turns that into allowances."""
 
-    kind: Literal["exact", "growing pool", "fixed pool"] = "exact"
-    """A best-fit pool hands out more than is asked for. A GPU's is one region that cannot grow."""
+    kind: Literal["exact", "growing pool", "fixed pool", "caching", "expandable"] = "exact"
+    """A best-fit pool hands out more than is asked for. A GPU's is one region that cannot grow.
+
+    PyTorch's caching allocator reserves segments, of a fixed size unless they are expandable.
+    """
     slack: float = 0.0
     """The share by which a step may take more than its operations declare."""
 
     @property
     def is_pool(self) -> bool:
+        """Whether the memory that a step takes depends on where its tensors land."""
         return self.kind != "exact"
+
+    @property
+    def reserves(self) -> bool:
+        """Whether a budget is about the segments that it reserves, and not what it hands out."""
+        return self.kind in ("caching", "expandable")
 
 
 @dataclass(frozen=True)
