@@ -6,7 +6,7 @@
 import heapq
 
 from lowtide.graph import Graph
-from lowtide.planning import pool
+from lowtide.planning import caching, pool
 from lowtide.planning.simulator import Simulation
 
 COMPILED = 0.07
@@ -21,13 +21,17 @@ _AT_ONCE = 4
 
 
 def likely_peak(graph: Graph, simulation: Simulation) -> int:
-    """Return the peak that the allocator will most likely report."""
+    """Return the peak that the allocator will most likely report, or will need to reserve."""
+    if graph.allocator.reserves:
+        return _smallest_cap(graph, simulation)
     return pool.likely_peak(simulation) if graph.allocator.is_pool else simulation.peak
 
 
 def safe_peak(graph: Graph, simulation: Simulation, at_least: int = 0) -> int:
     """Return a peak that is rarely exceeded, which is what a budget is held against."""
     slack = slack_bytes(graph, simulation.peak)
+    if graph.allocator.reserves:
+        return _smallest_cap(graph, simulation, at_least - slack) + slack
     peak = max(simulation.peak + slack, at_least)
     if graph.allocator.is_pool:  # a GPU's too, which grows like a CPU's under memory growth
         peak = max(peak, pool.safe_peak(simulation))
@@ -65,3 +69,7 @@ def most_charged(size: int) -> int:
 def surely_within(budget: int) -> int:
     """Return the largest allocation for which a pool never charges more than `budget`."""
     return budget - min((budget + 1) // 2, pool.ALWAYS_SPLIT)
+
+
+def _smallest_cap(graph: Graph, simulation: Simulation, at_least: int = 0) -> int:
+    return caching.smallest_cap(simulation, graph.allocator.kind == "expandable", at_least)
