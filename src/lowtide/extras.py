@@ -10,6 +10,7 @@ LIBRARIES = {
     "tensorflow": "tensorflow keras",
     "tf-keras": "tensorflow tf_keras",
     "jax": "jax",
+    "torch": "torch",
     "files": "h5py pyarrow",
     "dask": '"dask[array,distributed]"',
     "plot": "matplotlib",

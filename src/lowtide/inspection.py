@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
-from lowtide import structure
 from lowtide.backends.protocol import Backend, Call
 from lowtide.budget import BudgetLike, parse_budget
 from lowtide.devices import cards
 from lowtide.devices.cards import Card
 from lowtide.models.example_step import example_step
 from lowtide.models.function import function
-from lowtide.models.kinds import is_model
+from lowtide.models.kinds import is_model, is_module
 from lowtide.models.layer_tree import anatomy_of
+from lowtide.models.module_limit import example_function
 from lowtide.notices import Warner
 from lowtide.reports.details import with_curve, with_usage
 from lowtide.reports.owners import Anatomy
@@ -39,8 +39,8 @@ def explain(target: Any, /, *example: Any, budget: BudgetLike = _OWN, **keywords
         (2000000000, True, False)
 
     Args:
-        target: A built and compiled model, or a function that is a whole step.
-        *example: `x, y[, sample_weight]` for a model, and the call's arguments for a function.
+        target: A built and compiled Keras model, a PyTorch module, or a whole step's function.
+        *example: `x, y[, sample_weight]` for a Keras model, and otherwise the call's arguments.
         budget: Replaces the target's own, which is "auto" if it has none.
         **keywords: `device="H100"` asks about a card that need not be here. With the CUDA compiler
             installed, the step is compiled for it. Other keywords go to a function, as does a
@@ -71,8 +71,8 @@ def verify(
         True
 
     Args:
-        target: A built and compiled model, or a function that is a whole step.
-        *example: `x, y[, sample_weight]` for a model, and the call's arguments for a function.
+        target: A built and compiled Keras model, a PyTorch module, or a whole step's function.
+        *example: `x, y[, sample_weight]` for a Keras model, and otherwise the call's arguments.
         budget: Replaces the target's own, which is "auto" if it has none.
         **keywords: Go to a function. A card cannot be named, since both steps run here.
 
@@ -134,8 +134,9 @@ def inspected(
     with cards.assuming(card), _as_function(target, args, kwargs) as (planned, args, kwargs):
         backend = planned.backend(args, kwargs)
         call = planned.bind(backend, args, kwargs)
-        state = structure.flatten(args[1:])[0] if is_model(target) else []
-        batch = len(call.tensors) - len(state)
+        # State comes last. A module's is found by its guards, and a Keras model's is handed in.
+        data = (args[:1], {}) if is_model(target) and not is_module(target) else (args, kwargs)
+        batch = len(backend.steps.bind(*data).tensors)
         call = call if rows is None else _with_rows(call, batch, rows)
         options = replace(planned.options, budget=override or planned.options.budget, capped=capped)
         with planned.advising(backend, call, options):
@@ -158,7 +159,7 @@ def _takes_device(target: Any, example: tuple[Any, ...], device: Any) -> bool:
     A function that takes any keyword gets every `device` but the name of a card.
     """
     if is_model(target):
-        return False
+        return is_module(target) and not cards.is_known(device)
     try:
         signature = inspect.signature(target)
         signature.bind_partial(*example, device=device)
@@ -182,7 +183,9 @@ def _as_function(
     target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Iterator[tuple[PlannedFunction, tuple[Any, ...], dict[str, Any]]]:
     """Yield any target as a planned function, with its args and kwargs."""
-    if is_model(target):
+    if is_module(target):
+        yield example_function(target), args, kwargs
+    elif is_model(target):
         if unknown := sorted(set(kwargs) - {"x", "y", "sample_weight"}):
             raise TypeError(
                 f"A model's example is x, y[, sample_weight], and has no {unknown[0]}=. Options "
@@ -195,4 +198,4 @@ def _as_function(
     elif callable(target):
         yield (target if isinstance(target, PlannedFunction) else function(target)), args, kwargs
     else:
-        raise TypeError(f"Expected a Keras model or a function, not {type(target).__name__}.")
+        raise TypeError(f"Expected a model or a function, not {type(target).__name__}.")

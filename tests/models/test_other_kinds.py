@@ -40,6 +40,8 @@ class Module:
 class Modules:
     """The kind of `Module`. Each innermost one has a weight of ten bytes."""
 
+    CALL = "forward"
+
     def is_layer(self, target):
         return isinstance(target, Module)
 
@@ -48,6 +50,9 @@ class Modules:
 
     def name(self, layer):
         return layer.label
+
+    def names(self, layer):
+        return {id(each): each.label for each in self.descendants(layer)}
 
     def children(self, layer):
         return list(layer.parts)
@@ -117,7 +122,7 @@ def chain(install):
     chain = Chain()
     install(
         tapes=SimpleNamespace(
-            may_differentiate=lambda: True, convertible=lambda fn: fn, chain=lambda: chain
+            may_differentiate=lambda: True, convertible=lambda fn: fn, chain=lambda spare: chain
         )
     )
     return chain

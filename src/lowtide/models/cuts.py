@@ -39,8 +39,8 @@ def cut(x: Any) -> Any:
     return structure.map_leaves(_cut_leaf, x)
 
 
-def check_names(model: Any, names: Iterable[str] | None) -> tuple[str, ...]:
-    """Return the argument `cuts=` as a tuple, and raise unless each names a layer of the model."""
+def check_names(model: Any, names: Iterable[str] | None) -> tuple[Any, ...]:
+    """Return the layers that `cuts=` names, and raise unless each name is one of the model's."""
     if names is None:
         return ()
     if isinstance(names, Iterable) and not isinstance(names, str):
@@ -48,21 +48,22 @@ def check_names(model: Any, names: Iterable[str] | None) -> tuple[str, ...]:
     if not isinstance(names, tuple) or not all(isinstance(name, str) for name in names):
         raise TypeError(f'cuts must be a list of layer names, as in ["pool2_pool"], not {names!r}.')
     kind = kinds.kind_of(model)
-    known = [kind.name(layer) for layer in kind.descendants(model)]
+    by_id = kind.names(model)
+    known = list(by_id.values())
     for name in names:
         if name not in known:
             nearest = ", ".join(map(repr, difflib.get_close_matches(name, known, 5, cutoff=0)))
             hint = f"The nearest names are {nearest}." if known else "It has no layers yet."
             raise ValueError(f"{kind.name(model)!r} has no layer named {name!r}. {hint}")
-    return names
+    return tuple(layer for layer in kind.descendants(model) if by_id[id(layer)] in names)
 
 
-def marked(layers: Iterable[Any], names: Sequence[str] = ()) -> AbstractContextManager[None]:
-    """Make cut points of the outputs of the named layers, and of those that `cut` has added."""
+def marked(layers: Iterable[Any], chosen: Sequence[Any] = ()) -> AbstractContextManager[None]:
+    """Make cut points of the outputs of the chosen layers, and of those that `cut` has added."""
 
     def is_cut(layer: Any) -> bool:
-        name = kinds.kind_of(layer).name(layer)
-        return name in names or name.startswith(CUT)
+        is_chosen = any(vars(layer) is vars(each) for each in chosen)
+        return is_chosen or kinds.kind_of(layer).name(layer).startswith(CUT)
 
     return kinds.calls_wrapped(filter(is_cut, layers), _cut_output)
 

@@ -6,6 +6,7 @@ from typing import Any, overload
 
 from lowtide import backends
 from lowtide.budget import BudgetLike
+from lowtide.models.guarded_function import GuardedFunction
 from lowtide.models.keras.recurrent import loops_planned
 from lowtide.planning.search.stages import Recompute
 from lowtide.runtime.user_code import unconverted
@@ -74,7 +75,7 @@ def function(
         split: Whether large operations may run slice by slice, where that makes the budget
             reachable or the step quicker.
         jit_compile: Whether TensorFlow compiles the step with XLA.
-        backend: "tensorflow" or "jax", for when the arguments and the code do not show which.
+        backend: "tensorflow", "jax" or "torch", for when the arguments and the code do not tell.
         donate_argnums: The arguments whose memory the step may reuse, as in jax.jit.
 
     Returns:
@@ -88,6 +89,6 @@ def function(
 
     @unconverted
     def decorate(fn: Callable[..., Any]) -> PlannedFunction:
-        return PlannedFunction(fn, options, chosen, donate, loops_planned)
+        return GuardedFunction(fn, options, chosen, donate, loops_planned)
 
     return decorate if target is None else decorate(target)

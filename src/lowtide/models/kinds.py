@@ -6,8 +6,10 @@ from typing import Any
 
 from lowtide.models.keras import kind as keras_kind
 from lowtide.models.protocol import Around, Layer, ModelKind
+from lowtide.models.torch import kind as torch_kind
 
-KINDS: list[ModelKind] = [keras_kind]
+# Keras comes first, since on PyTorch its layers are modules too.
+KINDS: list[ModelKind] = [keras_kind, torch_kind]
 
 
 def is_layer(target: Any) -> bool:
@@ -18,6 +20,11 @@ def is_layer(target: Any) -> bool:
 def is_model(target: Any) -> bool:
     """Return whether `target` is a whole model of any kind."""
     return any(kind.is_model(target) for kind in KINDS)
+
+
+def is_module(target: Any) -> bool:
+    """Return whether `target` is a module of PyTorch's, and no layer of Keras."""
+    return is_layer(target) and kind_of(target) is torch_kind
 
 
 def kind_of(layer: Layer) -> ModelKind:
@@ -39,5 +46,11 @@ def calls_wrapped(layers: Iterable[Layer], around: Around) -> Iterator[None]:
     layers = list(layers)
     with ExitStack() as stack:
         for kind in KINDS:
-            stack.enter_context(kind.calls_wrapped(filter(kind.is_layer, layers), around))
+            own = [layer for layer in layers if kind_of(layer) is kind]
+            stack.enter_context(kind.calls_wrapped(own, around))
         yield
+
+
+def unwrapped(layer: Layer) -> Layer:
+    """Return the model inside any wrappers that only distribute or compile it."""
+    return torch_kind.unwrapped(layer) if is_module(layer) else layer

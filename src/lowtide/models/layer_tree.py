@@ -24,5 +24,6 @@ def _described(kind: ModelKind, layer: Any) -> Layer:
     children = kind.children(layer)
     theirs = {key for child in children for key in kind.parameter_sizes(child)}
     own = sum(size for key, size in kind.parameter_sizes(layer).items() if key not in theirs)
-    described = {kind.name(child): _described(kind, child) for child in children}
+    names = kind.names(layer)
+    described = {names[id(child)]: _described(kind, child) for child in children}
     return Layer(layer.__class__.__name__, own, described)

@@ -10,11 +10,12 @@ from lowtide.backends.protocol import Backend, Call
 from lowtide.budget import Budget, BudgetLike
 from lowtide.errors import TraceError, UnsupportedError
 from lowtide.models import cuts as cut_points
-from lowtide.models import kinds, remedies
+from lowtide.models import kinds, module_limit, remedies
 from lowtide.models.accumulation.parts import slices_itself
 from lowtide.models.keras import detect, hooks
 from lowtide.models.keras.frozen_layers import FirstTrainability
 from lowtide.models.keras.recurrent import loops_planned
+from lowtide.models.kinds import is_module
 from lowtide.models.loops import in_slices_of
 from lowtide.models.taped.call import PlannedCall
 from lowtide.models.trainers import trainer_for
@@ -40,10 +41,12 @@ def limit(
     split: bool = True,
     cuts: Sequence[str] | None = None,
     microbatch: int | str | None = None,
+    optimizer: Any = None,
 ) -> Model:
-    """Make a model's `fit`, `train_on_batch` and calls under a tape keep within a budget.
+    """Make a model's training keep within a budget, with the same results.
 
-    The results stay the same. Call it before or after `compile`; a second call replaces the first.
+    That covers Keras's `fit`, `train_on_batch` and calls under a tape, and a PyTorch module's calls
+    with their backward passes. Call it before or after `compile`; a second call replaces the first.
 
     Example:
         >>> import keras, lowtide, numpy as np
@@ -54,7 +57,7 @@ def limit(
         >>> history = model.fit(np.ones((8, 4)), np.ones((8, 1)), verbose=0)
 
     Args:
-        model: A model of Keras 3 or tf_keras.
+        model: A model of Keras 3 or tf_keras, or a `torch.nn.Module`.
         budget: The most that weights, optimizer state, batch, activations and gradients may take:
             bytes, a size such as "1.5GB", a share of the plain peak such as "25%", "min" for the
             smallest plan, "auto" for what is free, or None for no limit.
@@ -65,6 +68,7 @@ def limit(
         cuts: The names of layers whose outputs are cut points; see `cut`.
         microbatch: Add up the gradients of slices of this many rows. "auto" slices only where
             that is exact and estimated to be quicker.
+        optimizer: For a PyTorch module, the optimizer whose state the budget counts, or a list.
 
     Returns:
         The same model. If the budget cannot be met, its first step raises BudgetError before any
@@ -72,16 +76,15 @@ def limit(
     """
     options = check_options(budget, recompute, swap, split)
     microbatch = check_microbatch(microbatch)
-    trainer_for(model)  # or the error that says why there is none
-    if not detect.is_stock(model, _HOOK):
-        raise UnsupportedError(
-            f"{type(model).__name__} overrides {_HOOK}, which lowtide.limit would bypass. Move "
-            "that logic into train_step, or wrap your own step in lowtide.function."
-        )
-    cut_names = cut_points.check_names(model, cuts)
-    if cut_names and recompute is False and swap is None:
+    if not is_module(model):
+        _check_keras_model(model, optimizer)
+    cut_layers = cut_points.check_names(model, cuts)
+    if cut_layers and recompute is False and swap is None:
         raise ValueError("cuts= asks for blocks to be recomputed, which recompute=False forbids.")
-    hook = _Limit(unlimit(model), options, cut_names, microbatch)
+    if is_module(model):
+        module_limit.install(model, options, cut_layers, microbatch, optimizer)
+        return model
+    hook = _Limit(unlimit(model), options, cut_layers, microbatch)
     vars(model).update({_HOOK: hook, "train_function": None})
     hooks.wrap_call(model, hook.around_call)
     return model
@@ -97,17 +100,31 @@ def unlimit(model: Model) -> Model:
         True
 
     Args:
-        model: A model of Keras 3 or tf_keras.
+        model: A model of Keras 3 or tf_keras, or a `torch.nn.Module`.
 
     Returns:
         The same model.
     """
+    if is_module(model):
+        module_limit.remove(model)
+        return model
     if not detect.is_model(model):
-        raise TypeError(f"Expected a Keras model, not {type(model).__name__}.")
+        raise TypeError(f"Expected a Keras model or a PyTorch module, not {type(model).__name__}.")
     if isinstance(vars(model).get(_HOOK), _Limit):
         hooks.set_own_call(model, vars(model).pop(_HOOK).earlier_call)
         vars(model)["train_function"] = None
     return model
+
+
+def _check_keras_model(model: Any, optimizer: Any) -> None:
+    trainer_for(model)  # or the error that says why there is none
+    if not detect.is_stock(model, _HOOK):
+        raise UnsupportedError(
+            f"{type(model).__name__} overrides {_HOOK}, which lowtide.limit would bypass. Move "
+            "that logic into train_step, or wrap your own step in lowtide.function."
+        )
+    if optimizer is not None:
+        raise TypeError("A Keras model's budget counts its own optimizer. Leave optimizer= out.")
 
 
 def check_microbatch(microbatch: Any) -> int | str | None:
@@ -129,17 +146,17 @@ class _Limit:
     """Stands in for `make_train_function` on one model; its class is never touched."""
 
     def __init__(
-        self, model: Any, options: Options, cut_names: Sequence[str] = (), microbatch: Any = None
+        self, model: Any, options: Options, cut_layers: Sequence[Any] = (), microbatch: Any = None
     ) -> None:
         self.earlier_call = vars(model).get("call")
-        self._model, self._options, self._cut_names = model, options, cut_names
+        self._model, self._options, self._cut_layers = model, options, cut_layers
         self._wants_slices = microbatch is not None
         self._slice_rows: int | None = None if microbatch == "auto" else microbatch
         self._warn = Warner()
         self._taped: PlannedCall | None = None
         backend = backends.load(detect.backend_name(model))
         if backend.tapes is not None:
-            self._taped = PlannedCall(backend, options, counts_resident=True, cut_names=cut_names)
+            self._taped = PlannedCall(backend, options, counts_resident=True, cut_layers=cut_layers)
 
     def __call__(self, force: bool = False) -> Any:
         model = self._model
@@ -159,7 +176,7 @@ class _Limit:
         def scope() -> Iterator[None]:
             with (
                 trainability.restored() if trainer.IGNORES_LATE_FREEZING else nullcontext(),
-                cut_points.marked(kinds.descendants(model), self._cut_names),
+                cut_points.marked(kinds.descendants(model), self._cut_layers),
                 loops_planned(),
             ):
                 yield

@@ -24,6 +24,9 @@ class OptimizerState(NamedTuple):
 class ModelKind(Protocol):
     """A library of layers."""
 
+    CALL: str
+    """The name of the method in which a layer computes."""
+
     def is_layer(self, target: Any) -> bool:
         """Return whether `target` is a layer or a model of this kind."""
 
@@ -31,7 +34,13 @@ class ModelKind(Protocol):
         """Return whether `target` is a whole model of this kind."""
 
     def name(self, layer: Layer) -> str:
-        """Return the name by which `cuts=` and reports refer to a layer."""
+        """Return the name by which messages refer to a layer."""
+
+    def names(self, layer: Layer) -> dict[int, str]:
+        """Map the id of each descendant to the name that `cuts=` and reports give it there."""
+
+    def is_bookkeeping(self, name: str, value: Any) -> bool:
+        """Return whether a layer's attribute matters to a call only if the user's code names it."""
 
     def children(self, layer: Layer) -> list[Layer]:
         """List the layers that a layer holds itself."""

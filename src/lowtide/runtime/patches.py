@@ -71,6 +71,24 @@ def unpatched(value: Any) -> Any:
     return value.__wrapped__ if is_dispatcher else value
 
 
+def twin_with(target: Any, name: str, method: Function) -> Any:
+    """Return an object that shares all of `target`'s attributes, but has another method.
+
+    It passes for `target`'s class, so that a model which holds it saves as if it did not.
+    """
+    cls = target.__class__
+    members = {
+        # A property wins over an attribute of that name among the shared ones.
+        name: property(lambda self: method.__get__(self)),
+        "__class__": property(lambda self: cls),
+        "__reduce_ex__": lambda self, protocol: target.__reduce_ex__(protocol),
+        "__module__": cls.__module__,
+    }
+    other = object.__new__(type(cls)(cls.__name__, (cls,), members))
+    object.__setattr__(other, "__dict__", vars(target))
+    return other
+
+
 def _acquire(owner: Any, site: _Site, disguise: Disguise) -> None:
     if site not in _patches:
         name = site[1]

@@ -112,18 +112,23 @@ class Kit(Protocol):
 def run_in_slices(loop: SliceLoop, inputs: Sequence[Array], kit: Kit) -> list[Array]:
     """Return the results of a loop."""
     makers = {value: op for op in loop.ops for value in op.outputs}
+    last_use = {v: index for index, op in enumerate(loop.ops) for v in (*op.inputs, *op.outputs)}
     results = [_Result(loop.pieces[value], makers[value], loop.length) for value in loop.outputs]
 
     def slices(first: int, rows: int) -> Callable[[Array, list[Array]], list[Array]]:
         def step(trip: Array, carry: list[Array]) -> list[Array]:
             start, totals = first + trip * rows, dict(zip(loop.outputs, carry, strict=True))
             arrays = dict(zip(loop.inputs, inputs, strict=True))
-            for op in loop.ops:
+            for index, op in enumerate(loop.ops):
                 made = _run(loop, op, [arrays[value] for value in op.inputs], start, rows, kit)
                 arrays.update(zip(op.outputs, made, strict=True))
+                del made
                 for value in filter(totals.__contains__, op.outputs):
                     result = results[loop.outputs.index(value)]
                     totals[value] = result.add(totals[value], arrays[value], start, rows, kit)
+                for value in (*op.inputs, *op.outputs):  # an eager framework frees them now
+                    if last_use[value] == index:
+                        arrays.pop(value, None)
             return list(totals.values())
 
         return step

@@ -87,11 +87,14 @@ def compare(backend: Backend, decision: Decision, call: Call) -> Verification:
         allowed = _ROUNDINGS * sizes * [_EPSILON.get(r.value.dtype.name, 0.0) for r in plain]
         allowed += [_LONG_SUM.get(r.value.dtype.name, 0.0) * _change(r) for r in plain]
         random = np.random.default_rng(0)
+        given = [
+            x if hasattr(x.dtype, "name") else backend.steps.leaves(x)[0][1] for x in call.tensors
+        ]
         for count in _NOISE_ROUNDINGS:
             if (errors <= allowed).all():
                 break
             nudges = {dtype: max(share, count * rounding) for dtype, share in nudges.items()}
-            tensors = [_nudged(tensor, nudges, random) for tensor in call.tensors]
+            tensors = [_nudged(tensor, nudges, random) for tensor in given]
             noisy = run(trace.plain(0), tensors, [_nudged(x, nudges, random) for x in initial])
             noise = np.array([_distance(a, b) for a, b in zip(plain, noisy, strict=True)])
             allowed = np.fmax(allowed, np.fmin(_NOISE_FACTOR * noise, _NOISE_CEILING * sizes.max()))

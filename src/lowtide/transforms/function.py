@@ -61,7 +61,9 @@ class PlannedFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         backend = self.backend(args, kwargs)
-        call = self.bind(backend, args, kwargs)
+        return self.run(backend, self.bind(backend, args, kwargs))
+
+    def run(self, backend: Backend, call: Call) -> Any:
         with self._lock:
             entry = self.plans.get(call) or self._shared_entry(backend, call)
             if entry is None:
@@ -81,9 +83,13 @@ class PlannedFunction:
     def bind(self, backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         return backend.steps.bind(args, kwargs, self._donate)
 
+    def traceable(self, backend: Backend) -> Callable[..., Any]:
+        """Return the function that takes what `bind` has made of a call."""
+        return self.fn
+
     def trace(self, backend: Backend, call: Call, repeatable: bool = False) -> Trace:
         with planning(), self._scope():
-            trace = backend.steps.trace(self.fn, call, repeatable, self.options.xla)
+            trace = backend.steps.trace(self.traceable(backend), call, repeatable, self.options.xla)
         if call.has_data and not call.symbolic and cards.assumed() is None:
             trace.learn_sizes(call.tensors, rehearsal_for(backend, self.options))
         return trace
@@ -128,7 +134,7 @@ class PlannedFunction:
         if self.plans.get(call) is None:
             with planning():
                 program = backend.steps.any_size(
-                    self.fn, call, self.plans.next_stream(), self.options.xla
+                    self.traceable(backend), call, self.plans.next_stream(), self.options.xla
                 )
             # No shape shows that a size which depends on the data will fit.
             watches = (e.watch for e in related.values() if e.watch and e.watch.guesses)

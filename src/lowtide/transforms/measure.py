@@ -66,7 +66,7 @@ def measure(backend: str | None = None) -> Iterator[Measurement]:
         True
 
     Args:
-        backend: "tensorflow" or "jax", for when both are imported.
+        backend: "tensorflow", "jax" or "torch", for when several are imported.
 
     Yields:
         A `Measurement`, whose `peak`, `added` and `seconds` are final once the block has ended.

@@ -19,6 +19,7 @@ from lowtide.backends.protocol import (
     Tensor,
     Traceable,
 )
+from lowtide.budget import format_bytes
 from lowtide.errors import BudgetError
 from lowtide.notices import Warner, say
 from lowtide.planning.ladder import Plan
@@ -56,6 +57,10 @@ class _TracedCall:
     called: bool = False
     may_shrink: bool = False
     """Whether it has loops that another trace could give less memory."""
+    variants: dict[JointTrace, "_TracedCall"] = field(default_factory=dict)
+    """The same call with gradients that start from other results. Only the first trace has any."""
+    latest: "_TracedCall | None" = None
+    """The variant that the last backward pass took, and so the next one most likely will."""
 
     @cached_property
     def smallest(self) -> Plan:
@@ -66,6 +71,7 @@ class _TracedCall:
 class _Pending:
     """A call that awaits its backward pass. Only the tape refers to it."""
 
+    first: _TracedCall
     traced: _TracedCall
     tensors: Sequence[Tensor]
     kept: list[Tensor]
@@ -96,7 +102,8 @@ class TapedCalls:
     def __call__(self, fn: Traceable, call: Call) -> Any:
         """Run `fn` on the call's tensors. None if no tape wants its gradient; nothing has run."""
         with self._planning:
-            traced = self._traced(fn, call)
+            first = self._traced(fn, call)
+        traced = first.latest or first
         if not traced.joint.is_wanted(call.tensors):
             return None
         ledger = self._ledgers.setdefault(self._tapes.scope(), Ledger())
@@ -107,7 +114,8 @@ class TapedCalls:
             except BudgetError:
                 if not (traced.may_shrink and ledger.calls):
                     raise
-                traced = self._traced(fn, call, least=True)  # its loops were chosen for one call
+                # Its loops were chosen for one call.
+                first = traced = self._traced(fn, call, least=True)
                 plan, program = self._make_room(traced, ledger, inputs, None)
         joint = traced.joint
         arguments = joint.arguments(call.tensors)
@@ -126,12 +134,15 @@ class TapedCalls:
         results, fresh = joint.attach(call.tensors, results, lambda g: self._backward(pending, g))
         holding.gradients = joint.gradient_bytes if fresh else 0
         ledger.open(holding)
-        pending = _Pending(traced, arguments, kept, plan, program, holding, ledger)
+        pending = _Pending(first, traced, arguments, kept, plan, program, holding, ledger)
         return joint.unpack(results)
 
-    def _backward(self, pending: _Pending, upstream: list[Any]) -> list[Any]:
+    def _backward(self, pending: _Pending, upstream: list[Any]) -> Any:
         holding, ledger = pending.holding, pending.ledger
         with self._planning:
+            if (traced := self._variant(pending, upstream)) is not pending.traced:
+                pending.traced = traced
+                ledger.take(holding)
             if self._saves_nothing(ledger):
                 plan, program = self._least_for_rounds(pending)
             else:
@@ -149,6 +160,20 @@ class TapedCalls:
                 )
             saved = program.again(pending.tensors, pending.kept, upstream)
         return program.backward(pending.tensors, saved, upstream)
+
+    def _variant(self, pending: _Pending, upstream: list[Any]) -> _TracedCall:
+        """Return the form of a call whose gradient starts from the results that have cotangents."""
+        first = pending.first
+        joint = first.joint.for_cotangents(upstream)
+        if joint is not first.joint and joint not in first.variants:
+            first.variants[joint] = self._sliced_if_better(self._with_planner(joint))
+        first.latest = first.variants.get(joint)
+        return first.latest or first
+
+    def _with_planner(self, joint: JointTrace) -> _TracedCall:
+        planner = planner_for(self._backend, joint.graph, self._options, self._warn)
+        step, split = joint.sliceable(), self._options.split
+        return _TracedCall(joint, planner, estimated_slicing(step, joint.sliced, planner, split))
 
     def _saves_nothing(self, ledger: Ledger) -> bool:
         """Whether a waiting call may run any number of times, each of which would save as much."""
@@ -215,12 +240,7 @@ class TapedCalls:
         """Trace a call, with such loops and such slices that one call fits, or needs `least`."""
 
         def trace() -> _TracedCall:
-            joint = self._trace_joint(fn, call)
-            planner = planner_for(self._backend, joint.graph, self._options, self._warn)
-            step, split = joint.sliceable(), self._options.split
-            return _TracedCall(
-                joint, planner, estimated_slicing(step, joint.sliced, planner, split)
-            )
+            return self._with_planner(self._trace_joint(fn, call))
 
         def attempt(choice: Choice) -> Attempt[_TracedCall]:
             nonlocal plain_peak
@@ -310,9 +330,11 @@ class TapedCalls:
         room = limit - waiting[1]
         spare = int((room - graph.resident) * (1 - _HEADROOM)) if traced.programs else 0
         plan = plan_within(planner, room - spare) or plan_within(planner, room) or traced.smallest
-        if plan.peak > room and strict:
-            minimum = plan.peak + waiting[1]
+        minimum, earlier = plan.peak + waiting[1], traced.joint.earlier_gradients
+        if minimum - earlier > limit and strict:
             raise budget_error(planner, limit, minimum, outside, waiting, slicing=traced.slicing)
+        if minimum > limit and strict:
+            self._warn("earlier", _with_earlier_gradients(minimum - outside, limit - outside))
         if not any(known is plan for known, _ in traced.programs):
             warn_of_idle_requests(self._warn, planner, plan)
             shown = None if self._options.budget.kind == "none" else limit
@@ -333,5 +355,14 @@ class TapedCalls:
         return 0 if self._whole else traced.joint.graph.resident
 
 
+def _with_earlier_gradients(minimum: int, limit: int) -> str:
+    return (
+        f"this step needs {format_bytes(minimum)}, over the budget of {format_bytes(limit)}, "
+        "because the gradients of an earlier step are still held. Clear them before the forward "
+        "pass, or raise the budget if they are meant to add up."
+    )
+
+
 def _size(tensor: Tensor) -> int:
-    return int(math.prod(size or 1 for size in tensor.shape) * tensor.dtype.size)
+    item_size = getattr(tensor.dtype, "size", None) or tensor.dtype.itemsize
+    return int(math.prod(size or 1 for size in tensor.shape) * item_size)

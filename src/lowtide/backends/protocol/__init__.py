@@ -16,6 +16,7 @@ from typing import TypeVar
 
 from lowtide.backends.protocol.blocks import Blocks, Planning
 from lowtide.backends.protocol.device import Device
+from lowtide.backends.protocol.eager import Eager
 from lowtide.backends.protocol.input_gradients import InputGradients
 from lowtide.backends.protocol.loops import Chooser, Loops
 from lowtide.backends.protocol.steps import (
@@ -50,6 +51,7 @@ __all__ = [
     "Chain",
     "Chooser",
     "Device",
+    "Eager",
     "InputGradients",
     "JointProgram",
     "JointTrace",
@@ -80,6 +82,7 @@ class Backend:
     tapes: Tapes | None = None
     blocks: Blocks | None = None
     input_gradients: InputGradients | None = None
+    eager: Eager | None = None
 
     def needs(self, ability: Ability | None, feature: str) -> Ability:
         """Return one of this backend's abilities, or say that `feature` does not work on it."""

@@ -9,8 +9,11 @@ from lowtide.graph import Graph
 from lowtide.planning.schedule import Schedule
 from lowtide.planning.slicing.pricing import Sliceable
 
-Backward = Callable[[list[Any]], list[Any]]
-"""Takes the cotangents of a call's results to those of its inputs. None stands for no gradient."""
+Backward = Callable[[list[Any]], Any]
+"""Takes the cotangents of a call's results to what `JointProgram.backward` returns for them.
+
+None stands for no gradient.
+"""
 SecondRun = Callable[[Sequence[Any]], AbstractContextManager[None]]
 """Given its arguments' leaves, sets up what a block's first run saw, and undoes that afterwards."""
 Traceable = Callable[[Sequence[Tensor]], tuple[Sequence[Tensor], Program]]
@@ -32,9 +35,7 @@ class JointProgram(Protocol):
     def again(self, tensors: Sequence[Tensor], kept: list[Any], upstream: list[Any]) -> list[Any]:
         """Make the residuals a second time, without the call's effects."""
 
-    def backward(
-        self, tensors: Sequence[Tensor], saved: list[Any], upstream: list[Any]
-    ) -> list[Any]:
+    def backward(self, tensors: Sequence[Tensor], saved: list[Any], upstream: list[Any]) -> Any:
         """Return the gradients for the cotangents `upstream`, freeing the residuals on the way."""
 
 
@@ -53,9 +54,17 @@ class JointTrace(Protocol):
     """The size of one set of gradients for the weights."""
     most_unsummed: int
     """The most that a tape holds in gradients for the weights, however many calls there are."""
+    earlier_gradients: int
+    """The bytes among the graph's inputs that are gradients which earlier steps have left."""
 
     def serves(self) -> bool:
         """Return False once a tape watches something that the trace takes for a constant."""
+
+    def for_cotangents(self, upstream: list[Any]) -> "JointTrace":
+        """Return this trace, or one of the same call whose gradient starts from these results.
+
+        The same results always give the same object.
+        """
 
     def is_wanted(self, tensors: Sequence[Tensor]) -> bool:
         """Return whether a tape watches any input or weight."""
@@ -155,5 +164,5 @@ class Tapes(Protocol):
         `rehearsal` is as for `Trace.learn_sizes`.
         """
 
-    def chain(self) -> Chain:
-        """Return a new chain, for one call."""
+    def chain(self, spare: int = 0) -> Chain:
+        """Return a new chain, for one call. It may keep `spare` bytes that it could make again."""

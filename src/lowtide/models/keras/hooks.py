@@ -9,7 +9,7 @@ from typing import Any
 from lowtide import backends
 from lowtide.models.keras.detect import backend_name
 from lowtide.models.protocol import Around
-from lowtide.runtime.patches import patched, unpatched
+from lowtide.runtime.patches import patched, twin_with, unpatched
 from lowtide.runtime.user_code import unconverted
 
 
@@ -56,26 +56,12 @@ def set_own_call(layer: Any, call: Callable[..., Any] | None) -> None:
 
 
 def twin(layer: Any, around: Around) -> Any:
-    """Return a layer with the same weights and attributes, whose calls go through `around`.
-
-    It passes for the layer's class, so that a model which holds it saves as if it did not.
-    """
-    cls = layer.__class__
+    """Return a layer with the same weights and attributes, whose calls go through `around`."""
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         return around(layer, _convertible(layer, layer.call), args, kwargs)
 
-    method = disguised(call, cls.call)
-    members = {
-        # A property wins over a `call` among the shared attributes.
-        "call": property(lambda self: method.__get__(self)),
-        "__class__": property(lambda self: cls),
-        "__reduce_ex__": lambda self, protocol: layer.__reduce_ex__(protocol),
-        "__module__": cls.__module__,
-    }
-    other = object.__new__(type(cls)(cls.__name__, (cls,), members))
-    object.__setattr__(other, "__dict__", vars(layer))
-    return other
+    return twin_with(layer, "call", disguised(call, layer.__class__.call))
 
 
 def _convertible(layer: Any, call: Callable[..., Any]) -> Callable[..., Any]:

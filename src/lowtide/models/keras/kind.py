@@ -5,24 +5,34 @@ from typing import Any
 from lowtide.models.keras import private
 from lowtide.models.keras.detect import is_layer, is_model, weight_bytes
 from lowtide.models.keras.hooks import calls_wrapped, twin
+from lowtide.models.keras.private import is_private_table as is_bookkeeping
 from lowtide.models.protocol import OptimizerState
 
 __all__ = [
+    "CALL",
     "calls_wrapped",
     "children",
     "descendants",
+    "is_bookkeeping",
     "is_layer",
     "is_model",
     "is_outermost",
     "name",
+    "names",
     "optimizer_state",
     "parameter_sizes",
     "twin",
 ]
 
+CALL = "call"
+
 
 def name(layer: Any) -> str:
     return str(layer.name)
+
+
+def names(layer: Any) -> dict[int, str]:
+    return {id(each): name(each) for each in descendants(layer)}
 
 
 def children(layer: Any) -> list[Any]:

@@ -78,6 +78,11 @@ TRAINABLE = "_trainable"
 """The attribute behind `trainable`, whose setter would pass the value on to all a layer holds."""
 
 
+def is_private_table(name: str, value: Any) -> bool:
+    """Whether an attribute is a private container. In a layer, most are Keras's bookkeeping."""
+    return name[0] == "_" and isinstance(value, list | dict | tuple)
+
+
 def sublayers(layer: Any, recursive: bool) -> list[Any]:
     """List the layers that a layer holds. Only models have the public `layers`."""
     return list(layer._flatten_layers(include_self=False, recursive=recursive))

@@ -12,7 +12,7 @@ import random
 import sys
 import threading
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -21,13 +21,15 @@ from typing import Any
 import numpy as np
 
 from lowtide import structure
+from lowtide.backends.protocol import Eager
 from lowtide.models import kinds
-from lowtide.models.keras.private import BOOKKEEPING
+from lowtide.models.keras.private import BOOKKEEPING, is_private_table
 from lowtide.runtime.cache_keys import ByIdentity, static_key
 from lowtide.runtime.user_code import is_users
 
 PLAIN = (bool, int, float, complex, str, type(None))
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_TABLES = (dict, OrderedDict)
 _LONGEST_CONTAINER = 1024
 _COMPARED_ELEMENTS = 2**16
 
@@ -54,6 +56,8 @@ class Guards:
     """What was found by following a call's code and objects."""
 
     is_tensor: Callable[[Any], bool]
+    eager: Eager | None = None
+    """With it, the objects of libraries are followed too."""
     key: list[Hashable] = field(default_factory=list)
     """Equal for calls that one trace can serve."""
     places: list[Place] = field(default_factory=list)
@@ -61,6 +65,8 @@ class Guards:
     tensors: list[Place] = field(default_factory=list)
     """The places that hold tensors, perhaps inside containers."""
     layers: list[Any] = field(default_factory=list)
+    objects: list[Any] = field(default_factory=list)
+    """The framework's own objects that were met, such as parameters and optimizers."""
     namespaces: list[dict[str, Any]] = field(default_factory=list)
     """The attributes of every object met, where a call may leave tensors behind."""
     _seen: set[int] = field(default_factory=set)
@@ -69,9 +75,13 @@ class Guards:
     _by_mention: list[tuple[Mapping[str, Any], Any]] = field(default_factory=list)
     """Entries that count only if mentioned, and their namespace if a call may write to it."""
 
+    def flatten(self, value: Any) -> tuple[list[Any], structure.Outline]:
+        """Take apart a value that a call is given or makes."""
+        return structure.flatten(value, self.eager.opened if self.eager else None)
+
     def visit(self, target: Any, is_owner: bool = False) -> None:
         """Look into a callable, a layer, or with `is_owner` any object."""
-        if id(target) in self._seen:
+        if id(target) in self._seen or self.is_tensor(target) or self._is_frameworks(target):
             return
         if isinstance(target, functools.partial):
             self._note((target.func, target.args, target.keywords), None)
@@ -86,7 +96,8 @@ class Guards:
             for layer in (target, *kinds.descendants(target)):
                 if id(layer) not in self._seen:
                     self.layers.append(layer)
-                    self._visit_object(layer, "call")
+                    kind = kinds.kind_of(layer)
+                    self._visit_object(layer, kind.CALL, kind.is_bookkeeping)
         elif isinstance(target, staticmethod | classmethod):
             self.visit(target.__func__)
         elif isinstance(target, property):
@@ -97,12 +108,16 @@ class Guards:
             self._note(target.get(None), None)
         elif hasattr(target, "__dict__") and (is_owner or _is_users_object(target)):
             self.key.append(ByIdentity(target))
-            self._visit_object(target, "__call__")
+            self._visit_object(target, "__call__", is_private_table)
         elif isinstance(target, set | frozenset | deque):
             self._seen.add(id(target))
             self._note(list(target), None)
         elif hasattr(type(target), "get_config"):  # a regularizer, a loss or the like
             self._note(_settings(target), None)
+        elif self.eager and hasattr(target, "__dict__"):
+            self.key.append(ByIdentity(target))
+            is_data = self.eager.opened(target) is not None
+            self._visit_object(target, "__call__", lambda name, value: not is_data)
 
     def follow_mentions(self) -> None:
         """Visit the entries whose names the user's code mentions, until no more turn up."""
@@ -116,6 +131,14 @@ class Guards:
                         done.add((index, name))
                         self._note(entries[name], Place(namespace, name) if namespace else None)
 
+    def _is_frameworks(self, target: Any) -> bool:
+        """Note an object that the framework has a key for, and say whether it is one."""
+        key = self.eager.key_of(target) if self.eager else None
+        if key is not None:
+            self.key.append(key)
+            self.objects.append(target)
+        return key is not None
+
     def _visit_definitions(self, target: type | types.ModuleType) -> None:
         for each in getattr(target, "__mro__", [target]):
             if id(each) not in self._seen:
@@ -123,15 +146,17 @@ class Guards:
                 if _is_defined_by_user(each):
                     self._by_mention.append((vars(each), None))
 
-    def _visit_object(self, target: Any, method: str) -> None:
+    def _visit_object(
+        self, target: Any, method: str, only_if_mentioned: Callable[[str, Any], bool]
+    ) -> None:
         self._seen.add(id(target))
         self.key.append(id(target))
         namespace = vars(target)
         self.namespaces.append(namespace)
         private = {}
         for name, value in list(namespace.items()):
-            if name[0] == "_" and isinstance(value, list | dict | tuple):
-                private[name] = value  # most are Keras's bookkeeping
+            if only_if_mentioned(name, value):
+                private[name] = value
             elif name not in BOOKKEEPING:
                 self._note(value, Place(namespace, name))
         self._by_mention.append((private, namespace))
@@ -163,21 +188,26 @@ class Guards:
         if isinstance(value, PLAIN):
             self.key.append(static_key(value))
             return
+        if type(value) in _TABLES and not value:  # a module has a dozen of them
+            self.key.append(())
+            return
         holds_tensors = False
         leaves, outline = structure.flatten(value)
         self.key.append(outline)
         for leaf in leaves:
             if isinstance(leaf, PLAIN):
                 self.key.append(static_key(leaf))
+            elif self.is_tensor(leaf):
+                holds_tensors = True
+                self.key.append(None if place else ByIdentity(leaf))
+            elif self._is_frameworks(leaf):
+                continue
             elif getattr(leaf, "ndim", None) == 0 and hasattr(leaf, "item"):
                 self.key.append(static_key(leaf.item()))
             elif isinstance(leaf, np.ndarray):
                 self.key.append(_array_key(leaf))
             elif type(leaf) in _GENERATORS:
                 self.key.append(pickle.dumps(leaf))  # a call that draws from it is traced anew
-            elif self.is_tensor(leaf):
-                holds_tensors = True
-                self.key.append(None if place else ByIdentity(leaf))
             elif hasattr(type(leaf), "assign") and hasattr(leaf, "trainable"):
                 self.key.append((id(leaf), leaf.trainable))
             else:
@@ -186,11 +216,13 @@ class Guards:
             self.tensors.append(place)
 
 
-def guards_for(fn: Any, arguments: Any, is_tensor: Callable[[Any], bool]) -> Guards:
+def guards_for(
+    fn: Any, arguments: Any, is_tensor: Callable[[Any], bool], eager: Eager | None = None
+) -> Guards:
     """Find all that calling `fn` with these arguments depends on."""
-    guards = Guards(is_tensor)
+    guards = Guards(is_tensor, eager)
     guards.visit(fn, is_owner=True)
-    for leaf in structure.flatten(arguments)[0]:
+    for leaf in guards.flatten(arguments)[0]:
         guards.visit(leaf)
     guards.follow_mentions()
     return guards

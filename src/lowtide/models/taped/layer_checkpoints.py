@@ -19,16 +19,22 @@ _FEWEST_LAYERS = 4
 
 
 def checkpointed_call(
-    tapes: Tapes, fn: Callable[..., Any], args: Any, kwargs: Any, split_by: Any = None
+    tapes: Tapes,
+    fn: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    split_by: Any = None,
+    spare: int = 0,
 ) -> Any:
     """Return `fn(*args, **kwargs)`, keeping only its inputs for the backward pass.
 
     If `split_by` is a layer with enough sub-layers, keep the inputs of segments of those instead.
+    `spare` is as for `Tapes.chain`.
     """
     if not tapes.may_differentiate():
         return fn(*args, **kwargs)
     total = 0 if split_by is None else layer_count(split_by)
-    chain = tapes.chain()
+    chain = tapes.chain(spare)
     if total < _FEWEST_LAYERS:
         return chain.single(_with_todays_closure(fn), (args, kwargs), _captured(args, kwargs))
     kind, size = kind_of(split_by), math.sqrt(total)

@@ -119,7 +119,8 @@ def _by_index(guards: Guards, losses: AddedLosses, added: list[Any]) -> _Losses:
 def _take_changes(guards: Guards, snapshots: list[_Snapshot], has_failed: bool) -> _Changes:
     """Return the changes to numbers and tensors. Undo those to tensors, or all after a failure.
 
-    Other changes, such as a layer that is made on first use, simply stay.
+    Other changes, such as a layer that is made on first use, simply stay. In an eager framework
+    the Python may run again before a replay, so changes to numbers are undone too.
     """
     changes = _Changes(assigned={}, edited={})
     undone = []
@@ -127,13 +128,15 @@ def _take_changes(guards: Guards, snapshots: list[_Snapshot], has_failed: bool) 
         value = snapshot.place.get()
         if value is snapshot.value and not snapshot.is_edited():
             continue
-        leaves, outline = structure.flatten(value)
+        leaves, outline = guards.flatten(value)
         is_symbolic = any(map(guards.is_tensor, leaves))
         if is_symbolic or all(isinstance(leaf, PLAIN) for leaf in leaves):
             by_index = changes.edited if value is snapshot.value else changes.assigned
             by_index[index] = structure.unflatten(outline, leaves)
-            if is_symbolic or has_failed:
+            if is_symbolic or has_failed or guards.eager:
                 undone.append(snapshot)
+        elif has_failed and guards.eager:
+            undone.append(snapshot)
     for snapshot in undone:
         snapshot.restore()
     return changes
@@ -145,9 +148,11 @@ def _take_new_tensors(guards: Guards, before: list[dict[str, Any]]) -> dict[tupl
     for index, (namespace, old) in enumerate(zip(guards.namespaces, before, strict=True)):
         for name, value in list(namespace.items()):
             is_new = value is not old.get(name)
-            if is_new and any(map(guards.is_tensor, structure.flatten(value)[0])):
+            if is_new and any(map(guards.is_tensor, guards.flatten(value)[0])):
                 taken[index, name] = value
                 namespace[name] = old.get(name)
+                if name not in old:  # code may ask `hasattr`, as for a cache that it fills once
+                    del namespace[name]
     return taken
 
 

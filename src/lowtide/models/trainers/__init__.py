@@ -15,7 +15,9 @@ def trainer_for(model: Any) -> Trainer:
     """Return the trainer of a Keras model, or raise an error that says why it has none."""
     if not detect.is_model(model):
         hint = " For a function, use lowtide.function." if callable(model) else ""
-        raise TypeError(f"Expected a Keras model, not {type(model).__name__}.{hint}")
+        raise TypeError(
+            f"Expected a Keras model or a PyTorch module, not {type(model).__name__}.{hint}"
+        )
     name = detect.backend_name(model)
     if name not in TRAINERS:
         raise UnsupportedError(

@@ -46,6 +46,8 @@ class _Joint:
 
 
 class JointTrace:
+    earlier_gradients = 0
+
     def __init__(self, fn: Traceable, call: Call, rehearsal: Rehearsal) -> None:
         if call.symbolic and private.is_compiling():
             raise TraceError("inside another function's jit_compile, XLA would undo the plan.")
@@ -187,6 +189,10 @@ class JointTrace:
     def serves(self) -> bool:
         """False once a tape watches something that this trace takes for a constant."""
         return not private.is_watched(self._ignored)
+
+    def for_cotangents(self, upstream: list[Gradient]) -> "JointTrace":
+        """Return this trace, whose gradient takes zeros for the results that are not used."""
+        return self
 
     def is_wanted(self, tensors: Sequence[tf.Tensor]) -> bool:
         private.variables_accessed(self._concrete.graph.variables)

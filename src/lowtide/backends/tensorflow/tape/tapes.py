@@ -78,7 +78,7 @@ def is_tensor(value: Any) -> bool:
     return private.is_eager_tensor(value) or bool(tf.is_symbolic_tensor(value))
 
 
-def chain() -> "_EagerChain | _GraphChain":
+def chain(spare: int = 0) -> "_EagerChain | _GraphChain":
     return _EagerChain() if tf.executing_eagerly() else _GraphChain()
 
 

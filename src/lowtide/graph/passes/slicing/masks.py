@@ -27,16 +27,20 @@ class Mask(NamedTuple):
 def masks_in(graph: Graph, least: float) -> Iterator[Mask]:
     """Yield the masks of `least` elements or more that follow from a draw and wait for backward."""
     awaited = {value for op in graph.ops if op.backward for value in op.inputs}
+    for op in reversed(graph.ops):  # a mask may reach the backward pass as scaled numbers
+        if len(op.inputs) == 1 and op.smooth and not awaited.isdisjoint(op.outputs):
+            awaited.add(op.inputs[0])
     keyed: dict[int, bool] = {}
     for op in graph.ops:
         large = [value for value in op.inputs if math.prod(graph.values[value].shape) >= least]
         if (op.kind == "random" or op.work.draws) and op.outputs:
             keyed[op.outputs[0]] = op.axes is not None and not op.effect
         elif op.axes and not (op.heavy or op.backward) and large and set(large) <= keyed.keys():
-            made = op.outputs[0]
-            keyed[made] = all(keyed[each] for each in large)
-            if made in awaited and is_packable(graph.values[made], least):
-                yield Mask(made, keyed[made])
+            keyed[op.outputs[0]] = all(keyed[each] for each in large)
+        else:
+            continue
+        if (made := op.outputs[0]) in awaited and is_packable(graph.values[made], least):
+            yield Mask(made, keyed[made])
 
 
 def is_packable(value: Value, least: float) -> bool:

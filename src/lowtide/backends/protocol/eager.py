@@ -1,0 +1,26 @@
+"""The ability to plan code whose users expect its Python to run at every step."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
+
+from lowtide.backends.protocol.steps import Call, Trace
+from lowtide.structure import Opened
+
+
+class Eager(Protocol):
+    """A framework without a tracing mode of its own, whose code may use any Python object.
+
+    Every trace is then guarded, and code that cannot be traced runs as it is.
+    """
+
+    def opened(self, value: Any) -> Opened | None:
+        """Take apart an object that is only data, such as a model's output or its settings."""
+
+    def key_of(self, value: Any) -> Hashable:
+        """Return what a trace takes from one of the framework's objects. None for any other."""
+
+    def count_state(self, value: Any) -> None:
+        """If it is an optimizer, count its state as part of the step that is being traced."""
+
+    def trace_with_gradient(self, fn: Callable[..., Any], call: Call) -> Trace:
+        """Trace a forward pass and a backward pass from its results, as under a user's tape."""

@@ -1,0 +1,156 @@
+"""Splits a call's arguments into tensors and everything else."""
+
+import enum
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lowtide import structure
+from lowtide.backends.protocol import Call
+from lowtide.backends.torch import private
+from lowtide.runtime.cache_keys import ByIdentity, static_key
+
+_ATOMS = (
+    *(torch.Tensor, torch.dtype, torch.device, np.generic, enum.Enum, type),
+    *(bool, int, float, complex, str, bytes, type(None)),
+)
+_LARGEST_RECORD = 4096  # values; anything larger is a data set or the like
+_OPTIMIZING = torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
+
+
+def bind(args: tuple[Any, ...], kwargs: dict[str, Any], donate: Sequence[int] = ()) -> Call:
+    """Split a call into its tensors, each once, and a key for the rest. Numbers are static."""
+    leaves, outline = structure.flatten((args, kwargs), opened)
+    tensors: list[torch.Tensor] = []
+    places: dict[int, int] = {}
+    keys: list[Any] = []
+    statics: dict[int, Any] = {}
+    for index, leaf in enumerate(leaves):
+        if not _is_array(leaf):
+            keys.append((key := static_key(leaf),))
+            # A program may keep `rebuild`, which must not keep a model alive.
+            statics[index] = key if isinstance(key, ByIdentity) else leaf
+            continue
+        if id(leaf) not in places:
+            places[id(leaf)] = len(tensors)
+            tensors.append(leaf if isinstance(leaf, torch.Tensor) else torch.as_tensor(leaf.copy()))
+        keys.append(places[id(leaf)])
+
+    def rebuild(others: Sequence[Any]) -> Any:
+        filled = (_held(statics[i]) if i in statics else others[key] for i, key in enumerate(keys))
+        return structure.unflatten(outline, filled)
+
+    kind = outline, tuple(keys), tuple(key_of(each) or _kind(each) for each in tensors), settings()
+    return Call(kind, tuple(tuple(tensor.shape) for tensor in tensors), tensors, rebuild)
+
+
+def settings() -> Hashable:
+    """Return a key for the global switches that change which operators a call runs."""
+    cuda = torch.backends.cuda
+    kinds = ["cpu", *([found.type] if (found := torch.accelerator.current_accelerator()) else [])]
+    return (
+        *(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in kinds),
+        *(torch.is_grad_enabled(), torch.get_default_dtype(), torch.get_default_device()),
+        *(torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled),
+        *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+        *(torch.are_deterministic_algorithms_enabled(), private.has_global_hooks()),
+    )
+
+
+def key_of(value: Any) -> Hashable:
+    """Return what a trace takes from one of PyTorch's objects. None for any other."""
+    if isinstance(value, torch.nn.Parameter):
+        shape = None if torch.nn.parameter.is_lazy(value) else (value.shape, _kind(value))
+        return ByIdentity(value), shape
+    if isinstance(value, torch.optim.Optimizer):
+        groups = vars(value).get("param_groups", ())  # a trace refuses the attribute
+        return ByIdentity(value), *(key_of(each) for group in groups for each in group["params"])
+    if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+        return ByIdentity(value)
+    return value if isinstance(value, torch.dtype | torch.device) else None
+
+
+def opened(value: Any) -> structure.Opened | None:
+    """Take apart an object that is only data, as Hugging Face's outputs and caches are."""
+    if isinstance(value, _ATOMS) or type(value) in (list, tuple, dict, OrderedDict):
+        return None
+    if isinstance(value, tuple):  # torch.Size, and what torch.max and the like return
+        if type(value).__module__ not in ("torch", "torch.return_types"):
+            return None
+        return structure.Opened({f"[{i}]": x for i, x in enumerate(value)}, type(value))
+    if isinstance(value, list) or not _is_record(value):
+        return None
+    items = dict(value) if isinstance(value, dict) else {}
+    children = {f"[{key!r}]": item for key, item in items.items()}
+    children.update({f".{name}": item for name, item in vars(value).items()})
+    return structure.Opened(children, _Record(type(value), tuple(items), tuple(vars(value))))
+
+
+@dataclass(frozen=True)
+class _Record:
+    """Builds an object from its items and its attributes, without running its constructor."""
+
+    kind: Any
+    keys: tuple[Any, ...]
+    names: tuple[str, ...]
+
+    def __call__(self, children: list[Any]) -> Any:
+        record = self.kind.__new__(self.kind)
+        base: Any = OrderedDict if isinstance(record, OrderedDict) else dict
+        for key, item in zip(self.keys, children, strict=False):
+            base.__setitem__(record, key, item)
+        vars(record).update(zip(self.names, children[len(self.keys) :], strict=True))
+        return record
+
+
+def _is_record(value: Any) -> bool:
+    """Whether an object is a small tree of tensors and plain values."""
+    waiting, count = [value], 0
+    while waiting and (count := count + 1) <= _LARGEST_RECORD:
+        item = waiting.pop()
+        if isinstance(item, _ATOMS):
+            continue
+        if isinstance(item, list | tuple | dict):
+            if len(item) > _LARGEST_RECORD:
+                return False
+            waiting += item.values() if isinstance(item, dict) else item
+        elif not _is_pure_python(item):
+            return False
+        waiting += getattr(item, "__dict__", {}).values()
+    return not waiting and hasattr(value, "__dict__")
+
+
+def _is_pure_python(item: Any) -> bool:
+    """Whether all of an object's state is in its attributes, and it is no actor in the step."""
+    kind: Any = type(item)
+    is_bare = kind.__new__ is object.__new__ and not getattr(kind, "__slots__", ())
+    is_actor = callable(item) or isinstance(item, _OPTIMIZING)
+    return is_bare and hasattr(item, "__dict__") and not is_actor
+
+
+def _is_array(leaf: Any) -> bool:
+    is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
+    return is_numeric or isinstance(leaf, torch.Tensor)
+
+
+def _held(static: Any) -> Any:
+    return static.target() if isinstance(static, ByIdentity) else static
+
+
+def _kind(tensor: torch.Tensor) -> Hashable:
+    is_usual = tensor.layout != torch.strided or tensor.is_contiguous()
+    flags: Hashable = tensor.requires_grad
+    if tensor.requires_grad and tensor.is_leaf:
+        flags = tensor.grad is None, private.has_hooks(tensor)
+    return (
+        type(tensor),
+        tensor.dtype,
+        tensor.device,
+        tensor.layout,
+        flags,
+        is_usual or tensor.stride(),
+    )

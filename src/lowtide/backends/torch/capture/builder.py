@@ -1,0 +1,124 @@
+"""Collects a step's values and operations, and hands them over as a graph."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from lowtide.backends.torch import devices
+from lowtide.backends.torch.kernels.kernel import Kernel
+from lowtide.backends.torch.kernels.table import dtype_name
+from lowtide.devices.segments import allocator_kind
+from lowtide.graph import Allocator, Graph, Op, Value, costs
+from lowtide.graph.dependencies import depth_first
+from lowtide.graph.ir import MOST_OPERATIONS
+from lowtide.graph.kinds import Kind
+from lowtide.graph.passes.editing import renumbered
+from lowtide.graph.passes.rewrites import simplify
+
+_SLACK = 0.02  # for kernels' small buffers, which the table leaves out
+OPAQUE = Value(0, dtype="object", dense=False)
+"""What is no tensor on the device, such as the state of a generator."""
+
+
+class Recording(NamedTuple):
+    """What an emitter needs beside a graph."""
+
+    kernels: Sequence[Kernel]
+    """By an operation's `source`."""
+    strides: dict[int, tuple[int, ...]]
+    """By value."""
+    device: torch.device
+
+
+class Builder:
+    """A graph under construction. Values keep their numbers in every graph that it gives."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.values: list[Value] = []
+        self.ops: list[Op] = []
+        self.inputs: list[int] = []
+        self.scope, self.is_backward = "", False
+        """Of the operations that are added now."""
+        self.late: tuple[int, ...] = ()
+        """Values that effects have to wait for."""
+        self._kernels: list[Kernel] = []
+        self._strides: dict[int, tuple[int, ...]] = {}
+
+    @property
+    def recording(self) -> Recording:
+        return Recording(self._kernels, self._strides, self.device)
+
+    def value(self, like: torch.Tensor | Value, base: int | None = None, extra: int = 0) -> int:
+        """Add a value. `extra` is bytes that the fake tensor does not show."""
+        if isinstance(like, torch.Tensor):
+            self._strides[len(self.values)] = like.stride()
+            device = "" if like.device == self.device else str(like.device)
+            size = like.numel() * like.element_size() + extra
+            like = Value(size, tuple(like.shape), dtype_name(like.dtype), device=device)
+        self.values.append(replace(like, base=base))
+        return len(self.values) - 1
+
+    def input(self, like: torch.Tensor | Value) -> int:
+        self.inputs.append(self.value(like))
+        return self.inputs[-1]
+
+    def add(
+        self, name: str, kernel: Kernel, inputs: Iterable[int], outputs: Iterable[int], **facts: Any
+    ) -> int:
+        """Add an operation, and return its index. `facts` are further fields of `Op`."""
+        if len(self.ops) >= MOST_OPERATIONS:
+            raise NotImplementedError(f"it has more than {MOST_OPERATIONS:,} operations")
+        given = (*inputs, *self.late) if facts.get("effect") else tuple(inputs)
+        op = Op(self.scope + name, given, tuple(outputs), source=len(self.ops), **facts)
+        self.ops.append(replace(op, backward=self.is_backward))
+        self._kernels.append(kernel)
+        return op.source
+
+    def mark_last(self, kind: Kind) -> None:
+        self.ops[-1] = replace(self.ops[-1], kind=kind, axes=None)
+
+    def exchange(self, index: int, op: Op, kernel: Kernel) -> None:
+        self.ops[index], self._kernels[index] = op, kernel
+
+    def graph(
+        self, inputs: Sequence[int], outputs: Sequence[int], effects: Collection[int]
+    ) -> Graph:
+        """Return the graph of these effects and outputs, without what they do not need."""
+        whole = Graph(tuple(self.values), tuple(self.ops), tuple(inputs), tuple(outputs))
+
+        def needs(index: int) -> list[int]:
+            makers = (whole.producer[value] for value in self.ops[index].inputs)
+            return [maker for maker in makers if maker >= 0]
+
+        goals = [*effects, *(maker for v in outputs if (maker := whole.producer[v]) >= 0)]
+        kept = sorted(depth_first(goals, needs, set()))
+        rigid, rates = _bound_to_strides(whole), devices.rates_of(self.device)
+        ops = [(i, _priced(self.ops[i], whole, rates, i in rigid)) for i in kept]
+        kind: Any = "exact" if devices.is_host(self.device) else allocator_kind()
+        graph = replace(renumbered(whole, ops), allocator=Allocator(kind, _SLACK))
+        return replace(simplify(graph), original=graph)
+
+    def effects(self, start: int = 0) -> list[int]:
+        return [op.source for op in self.ops[start:] if op.effect]
+
+
+def _priced(op: Op, graph: Graph, rates: costs.Rates, is_rigid: bool) -> Op:
+    given, made = ([graph.values[value] for value in each] for each in (op.inputs, op.outputs))
+    cost = (
+        rates.launch if graph.is_view(op) else costs.seconds(op.kind, op.work, given, made, rates)
+    )
+    return replace(op, cost=cost, axes=None if is_rigid else op.axes)
+
+
+def _bound_to_strides(graph: Graph) -> set[int]:
+    """Return the operations whose results `as_strided` reads by their place in memory."""
+    rigid = set()
+    for op in graph.ops:
+        value = op.inputs[0] if op.name.endswith("as_strided") else None
+        while value is not None:
+            rigid.add(graph.producer[value])
+            value = graph.values[value].base
+    return rigid

@@ -1,0 +1,91 @@
+"""Operators that are recorded as others, which give the same bits and leave a plan more freedom."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lowtide.backends.torch import private
+from lowtide.backends.torch.kernels.table import by_parameter
+from lowtide.backends.torch.private import Operator
+
+aten = torch.ops.aten
+
+_MEAN, _SUM = 1, 2
+_FILLS = {"empty": None, "zeros": 0, "ones": 1}
+
+
+def rewritten(operator: Operator, args: Any, kwargs: Any, record: Callable[..., Any]) -> Any:
+    """Run the operators that stand for a call, and return its result, or else NotImplemented.
+
+    `record` calls the operator itself, without this rewriting.
+    """
+    name = private.name_of(operator)
+    if operator is aten.nll_loss_forward.default:
+        return _likelihood(record, *args, **kwargs)
+    if name.startswith("_foreach_") and name.endswith("_") and len(args[0]) > 1:
+        return _one_by_one(operator, args, kwargs)
+    return private.decomposed(operator, args, kwargs) if operator.is_view else NotImplemented
+
+
+def filler(operator: Operator, args: Any, kwargs: Any) -> Callable[..., torch.Tensor] | None:
+    """Return what makes a constant from a shape and a layout, if the call makes one.
+
+    `zeros_like(x)` then no longer waits for `x`, nor keeps it.
+    """
+    name = private.name_of(operator).removeprefix("new_").removesuffix("_like")
+    name, named = name.removesuffix("_strided"), by_parameter(operator, args, kwargs)
+    if name not in (*_FILLS, "full") or "out" in named or named.get("pin_memory"):
+        return None
+    number = named["fill_value"] if name == "full" else _FILLS[name]
+
+    def filled(shape: tuple[int, ...], layout: "Layout") -> torch.Tensor:
+        tensor = layout.empty(shape)
+        return tensor if number is None else tensor.fill_(number)
+
+    return filled
+
+
+def is_dropout_draw(operator: Operator, args: Any) -> bool:
+    """Whether a call fills floats with zeros and ones, and would put the same ones in a mask."""
+    return operator is aten.bernoulli_.float and args[0].dtype not in (torch.bool, torch.float64)
+
+
+def drawn_mask(shape: tuple[int, ...], layout: "Layout", chance: float) -> torch.Tensor:
+    return layout.empty(shape, torch.bool).bernoulli_(chance)
+
+
+class Layout:
+    """All of a tensor but its contents. Where a draw puts its numbers depends on the strides."""
+
+    def __init__(self, like: torch.Tensor) -> None:
+        self._shape, self._strides = tuple(like.shape), like.stride()
+        self._dtype, self._device = like.dtype, like.device
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> torch.Tensor:
+        options: dict[str, Any] = {"dtype": dtype or self._dtype, "device": self._device}
+        if shape == self._shape:
+            return torch.empty_strided(shape, self._strides, **options)
+        return torch.empty(shape, **options)
+
+
+def _likelihood(
+    record: Callable[..., Any], scores: Any, labels: Any, weights: Any, reduction: int, ignored: int
+) -> Any:
+    """Count the labels apart from the loss, so that its gradient need not wait for all slices."""
+    if scores.dim() != 2 or (reduction == _MEAN and scores.element_size() < 4):
+        return NotImplemented  # a sum in half precision might overflow
+    counted = aten.ne.Scalar(labels, ignored)
+    if weights is not None:
+        known = aten.masked_fill.Scalar(labels, aten.logical_not.default(counted), 0)
+        counted = aten.mul.Tensor(aten.index.Tensor(weights, [known]), counted)
+    total = aten.sum.default(counted, dtype=scores.dtype)
+    if reduction != _MEAN:
+        return record(scores, labels, weights, reduction, ignored)[0], total
+    return aten.div.Tensor(record(scores, labels, weights, _SUM, ignored)[0], total), total
+
+
+def _one_by_one(operator: Operator, args: Any, kwargs: Any) -> None:
+    """Change each tensor of a list in a call of its own, so that each can be done in place."""
+    for index in range(len(args[0])):
+        operator(*([x[index]] if isinstance(x, list | tuple) else x for x in args), **kwargs)

@@ -1,0 +1,148 @@
+"""Runs the user's code under a recorder, and refuses what a graph would get wrong."""
+
+import pickle
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from lowtide.backends.torch import private
+from lowtide.backends.torch.capture.leaves import Leaf
+from lowtide.backends.torch.capture.recorder import Recorder
+from lowtide.errors import LowtideError, TraceError
+from lowtide.runtime.patches import patched
+from lowtide.runtime.scopes import setting
+from lowtide.runtime.user_code import users_line
+
+_NEEDS_A_VALUE = "it needs a tensor's values in Python, as .item() or a branch on a tensor does"
+_PYTHON_IN_BACKWARD = "it has Python look at a gradient"
+_REFUSED = (
+    *((torch.Tensor, name, _NEEDS_A_VALUE) for name in ("tolist", "numpy", "__repr__", "data_ptr")),
+    *((torch.Tensor, name, _PYTHON_IN_BACKWARD) for name in ("register_hook", "retain_grad")),
+    (torch.nn.Module, "register_parameter", "it makes a parameter"),
+)
+
+active = ContextVar[Recorder | None]("recorder", default=None)
+
+
+@contextmanager
+def recording(recorder: Recorder, keeps_leaves: bool = False) -> Iterator[list[tuple[Leaf, Leaf]]]:
+    """Record one pass. Any failure is raised as TraceError. Nothing real has changed afterwards.
+
+    The list then has each real leaf as it was before and after, which with `keeps_leaves` has to be
+    the same.
+    """
+    pairs: list[tuple[Leaf, Leaf]] = []
+    hooks: list[tuple[Any, str, Callable[..., Any]]] = [
+        (owner, name, _refusal(reason)) for owner, name, reason in _REFUSED
+    ]
+    hooks.append((torch.nn.Module, "__call__", recorder.scopes.around_call))
+    hooks += [
+        (torch.Tensor, "__setattr__", partial(_set_attribute, recorder)),
+        (torch.Tensor, "requires_grad_", partial(_set_flag, recorder)),
+        *recorder.optimizers.hooks(),
+    ]
+    try:
+        with ExitStack() as stack:
+            stack.callback(lambda: pairs.extend(recorder.leaves.restore()))
+            for draws in recorder.draws.values():
+                draws.begin()
+                stack.callback(draws.end)
+            # Autocast's copies of the weights must be neither real here nor fake later.
+            torch.clear_autocast_cache()
+            stack.callback(torch.clear_autocast_cache)
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(_without_python_draws())
+            with setting(active, recorder), patched(hooks), recorder:
+                yield pairs
+            for draws in recorder.draws.values():
+                draws.commit()
+        if keeps_leaves and any(a.grad is not b.grad or a[2] != b[2] for a, b in pairs):
+            raise NotImplementedError("it sets a parameter's grad or requires_grad")
+    except LowtideError:
+        raise
+    except Exception as error:
+        raise TraceError(f"{_reason(error)}.{users_line(error)}") from error
+
+
+def check_apart(recorder: Recorder, given: Sequence[torch.Tensor]) -> None:
+    """Refuse a step that changes an input whose memory another input shares."""
+    tensors = dict(zip(recorder.given, given, strict=True)) | recorder.captured
+    spans = {value: _span(tensor) for value, tensor in tensors.items() if tensor.numel()}
+    for value in recorder.aliases.written.intersection(spans):
+        start, end = spans[value]
+        if sum(first < end and start < last for first, last in spans.values()) > 1:
+            raise TraceError("it changes a tensor in place whose memory another tensor shares.")
+
+
+def symbols_for(
+    recorder: Recorder, tensors: Sequence[torch.Tensor], stays: Callable[[torch.Tensor], bool]
+) -> list[torch.Tensor]:
+    """Make the tensors inputs, and return what the code is to see: a fake, unless one `stays`."""
+    try:
+        added = list(map(recorder.add_input, tensors))
+    except NotImplementedError as error:
+        raise TraceError(f"{error}.") from error
+    recorder.given = [value for value, _ in added]
+    pairs = zip(tensors, (fake for _, fake in added), strict=True)
+    return [
+        real if stays(real) else fake.requires_grad_(real.requires_grad) for real, fake in pairs
+    ]
+
+
+def collects(tensor: Any) -> bool:
+    """Whether `backward()` adds to this tensor's `grad`."""
+    return bool(tensor.requires_grad and tensor.is_leaf)
+
+
+def _set_attribute(
+    recorder: Recorder, store: Callable[..., None], tensor: torch.Tensor, name: str, value: Any
+) -> None:
+    if name == "data":
+        raise NotImplementedError("it assigns to a tensor's .data")
+    if name in ("grad", "requires_grad"):
+        recorder.leaves.note(tensor)
+    store(tensor, name, value)
+
+
+def _set_flag(
+    recorder: Recorder, store: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    recorder.leaves.note(tensor)
+    return store(tensor, *args, **kwargs)
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    steps = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (steps + 1) * tensor.element_size()
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, private.NEEDS_VALUES):
+        return f"{_NEEDS_A_VALUE} ({error.func})"
+    text = str(error).strip().partition("\n")[0].rstrip(".")
+    return text if text.startswith(("it ", "a ")) else f"{type(error).__name__}: {text}"
+
+
+def _refusal(reason: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError(reason)
+
+    return refuse
+
+
+@contextmanager
+def _without_python_draws() -> Iterator[None]:
+    before = random.getstate(), np.random.get_state()
+    try:
+        yield
+        if pickle.dumps((random.getstate(), np.random.get_state())) != pickle.dumps(before):
+            raise NotImplementedError("it draws from the generator of Python or of NumPy")
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])

@@ -1,0 +1,16 @@
+"""The protocol for an eager framework, on PyTorch."""
+
+from typing import Any
+
+import torch
+
+from lowtide.backends.torch.arguments import key_of, opened
+from lowtide.backends.torch.capture import session
+from lowtide.backends.torch.tape.example import ExampleTrace as trace_with_gradient
+
+__all__ = ["count_state", "key_of", "opened", "trace_with_gradient"]
+
+
+def count_state(value: Any) -> None:
+    if isinstance(value, torch.optim.Optimizer) and (recorder := session.active.get()):
+        recorder.optimizers.state_of(value)

@@ -1,0 +1,1 @@
+"""Follows a schedule, one operator at a time."""

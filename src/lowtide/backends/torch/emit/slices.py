@@ -1,0 +1,122 @@
+"""Runs a loop over slices, and the other operations that passes make."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from lowtide.backends.torch.capture.builder import Recording
+from lowtide.backends.torch.kernels.kernel import Kernel, Slot
+from lowtide.graph import MADE, Graph, Op, SliceLoop
+from lowtide.graph.axes import Combine, Shape
+from lowtide.graph.passes.slicing.masks import BITS
+from lowtide.planning.overwriting import spent_inputs
+from lowtide.planning.schedule import with_frees
+from lowtide.runtime.slices import Span, Window, run_in_slices
+
+Tensor = torch.Tensor
+
+_COMBINE = {"sum": torch.add, "mean": torch.add, "max": torch.maximum, "min": torch.minimum}
+
+
+def kernel_for(op: Op, recording: Recording) -> Kernel:
+    if op.source != MADE:
+        return recording.kernels[op.source]
+    assert op.kind == "concat", f"no pass makes a {op.kind} from PyTorch's operators"
+    slots = tuple(map(Slot, range(len(op.inputs))))
+    return Kernel(lambda *pieces: torch.cat(pieces, op.axis), slots)
+
+
+def loop_runner(op: Op, graph: Graph, recording: Recording) -> Callable[[list[Any]], list[Any]]:
+    """Return a function from a loop's inputs to its results, which lie as they were recorded."""
+    loop = op.loop
+    assert loop is not None
+    kit, strides = _Kit(loop, recording), [recording.strides.get(value) for value in op.outputs]
+    return lambda inputs: list(map(_laid_out, run_in_slices(loop, inputs, kit), strides))
+
+
+def _laid_out(tensor: Tensor, strides: tuple[int, ...] | None) -> Tensor:
+    """Return the tensor with its axes in the order in memory that the strides have."""
+    if strides is None or 0 in strides:
+        return tensor
+    order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
+    return tensor.permute(order).contiguous().permute([*map(order.index, range(tensor.dim()))])
+
+
+class _Kit:
+    def __init__(self, loop: SliceLoop, recording: Recording) -> None:
+        self._recording, self._device = recording, recording.device
+        body = Graph(tuple(piece.whole for piece in loop.pieces), loop.ops, loop.inputs, ())
+        schedule = with_frees(body, range(len(loop.ops)))
+        broadcasts = [op.outputs[0] for op in loop.ops if op.source == MADE and op.kind == "view"]
+        spent = spent_inputs(body, schedule, broadcasts)
+        self._spent = {loop.ops[schedule[at].target].outputs: each for at, each in spent.items()}
+
+    def run(self, op: Op, inputs: Sequence[Tensor], shape: Shape) -> Sequence[Tensor]:
+        kernel = kernel_for(op, self._recording).resized(shape)
+        return kernel.run(inputs, self._spent.get(op.outputs, ()))
+
+    def draw(self, op: Op, inputs: Sequence[Tensor], shape: Shape, window: Window) -> Tensor:
+        raise AssertionError("PyTorch's draws have no axes, so no loop has one")
+
+    def run_at(self, op: Op, inputs: Sequence[Tensor], shape: Shape, span: Span) -> Tensor:
+        """Keep a slice's part of a triangle."""
+        kernel, (piece,) = self._recording.kernels[op.source], inputs
+        lines = [torch.arange(size, device=piece.device) for size in shape[-2:]]
+        axis = span.factor.axis - (len(shape) - 2)
+        lines[axis] = span.positions(lines[axis])
+        diagonal = lines[0][:, None] + (kernel.args[1] if len(kernel.args) > 1 else 0)
+        is_dropped = lines[1] > diagonal if op.name.endswith("tril") else lines[1] < diagonal
+        return piece.masked_fill(is_dropped, 0)
+
+    def pad(self, op: Op, inputs: Sequence[Tensor], span: Span) -> Tensor:
+        piece, axis = inputs[0], span.factor.axis
+        is_own = span.is_own(torch.arange(piece.shape[axis], device=piece.device))
+        return piece.masked_fill(~is_own.reshape(-1, *[1] * (piece.dim() - axis - 1)), 0)
+
+    def pack(self, mask: Tensor) -> Tensor:
+        """Put each eighth of the last axis in one bit, so that every kernel works on long rows."""
+        width = -(-mask.shape[-1] // BITS)
+        bits = mask.new_zeros((*mask.shape[:-1], width), dtype=torch.uint8)
+        for bit, part in enumerate(mask.view(torch.uint8).split(width, -1)):
+            bits[..., : part.shape[-1]].add_(part, alpha=1 << bit)
+        return bits
+
+    def unpack(self, bits: Tensor, length: int) -> Tensor:
+        shifts = torch.arange(BITS, dtype=torch.uint8, device=bits.device)[:, None]
+        parts = (bits.unsqueeze(-2) >> shifts).bitwise_and_(1)
+        return parts.flatten(-2)[..., :length].view(torch.bool).contiguous()
+
+    def reshape(self, array: Tensor, shape: Shape) -> Tensor:
+        return array.reshape(shape)
+
+    def broadcast(self, array: Tensor, shape: Shape) -> Tensor:
+        return array.expand(shape)
+
+    def cast(self, array: Tensor, dtype: str) -> Tensor:
+        return array.to(getattr(torch, dtype))
+
+    def take(self, array: Tensor, axis: int, start: int, rows: int) -> Tensor:
+        # A copy, since a later operation may overwrite it.
+        return array.narrow(axis, start, rows).clone(memory_format=torch.contiguous_format)
+
+    def take_nearest(self, array: Tensor, axis: int, start: int, rows: int) -> Tensor:
+        indices = torch.arange(start, start + rows, device=array.device)
+        return array.index_select(axis, indices.clamp(0, array.shape[axis] - 1))
+
+    def put(self, array: Tensor, axis: int, start: int, piece: Tensor) -> Tensor:
+        array.narrow(axis, start, piece.shape[axis]).copy_(piece)
+        return array
+
+    def full(self, shape: Shape, dtype: str, value: float) -> Tensor:
+        return torch.full(shape, value, dtype=getattr(torch, dtype), device=self._device)
+
+    def combine(self, total: Tensor, part: Tensor, combine: Combine) -> Tensor:
+        return _COMBINE[combine](total, part, out=total)  # type: ignore[operator]
+
+    def repeat(
+        self, trips: int, step: Callable[[int, list[Tensor]], list[Tensor]], carry: list[Tensor]
+    ) -> list[Tensor]:
+        for trip in range(trips):
+            carry = step(trip, carry)
+        return carry

@@ -1,0 +1,1 @@
+"""What ATen operators compute, along which axes, and at what price."""

@@ -1,0 +1,138 @@
+"""All that lowtide uses of PyTorch's private interfaces. Each has a canary test."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+Operator = Any
+"""One overload of an operator, such as `torch.ops.aten.add.Tensor`."""
+
+DispatchMode: Any = TorchDispatchMode
+FakeTensor = fake_tensor.FakeTensor
+NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+modes_paused = _disable_current_modes
+
+
+def fake_mode() -> Any:
+    """Return a mode in which operators work out shapes, strides and dtypes, and no values."""
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def name_of(operator: Operator) -> str:
+    return str(operator._schema.name.partition("::")[2])
+
+
+def parameters_of(operator: Operator) -> list[Any]:
+    """List the schema's arguments. Each has a `name`, a `default_value` and `is_write`."""
+    return list(operator._schema.arguments)
+
+
+def decomposed(operator: Operator, args: Any, kwargs: Any) -> Any:
+    """Run an operator that is written in terms of others. Return NotImplemented for any other."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
+        return NotImplemented
+    return operator._op_dk(key, *args, **kwargs)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return a count that grows whenever the tensor or a view of it is changed in place."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a tensor that its storage, dtype, shape and strides describe in full."""
+    return (
+        type(value) in (torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_quantized or value.is_conj() or value.is_neg())
+        and not value._is_zerotensor()
+    )
+
+
+def newest_node() -> int:
+    """Return the number of the autograd node that this thread has made last."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def running_node() -> int | None:
+    """Return the number of the autograd node whose backward is running, or else None."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def keeps_graph() -> bool:
+    """Whether the running backward pass was started with `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def is_transforming() -> bool:
+    """Whether a transform of torch.func, forward-mode AD or another tracer is at work."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.jit.is_tracing()  # type: ignore[attr-defined]
+        or torch.compiler.is_exporting()
+    )
+
+
+def without_autocast() -> Any:
+    return torch._C._DisableAutocast()
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+@contextmanager
+def hooks_muted(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Keep the hooks on these tensors' gradients from running."""
+    tables = [(hooks, dict(hooks)) for each in tensors if (hooks := each._backward_hooks)]
+    for hooks, _ in tables:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, entries in tables:
+            hooks.update(entries)
+
+
+@contextmanager
+def versions_set(pairs: Sequence[tuple[torch.Tensor, int]]) -> Iterator[None]:
+    """Give tensors the versions that they once had, inside a block."""
+    tensors = tuple(tensor for tensor, _ in pairs if not tensor.is_inference())
+    now = tuple(map(version_of, tensors))
+    then = tuple(version for tensor, version in pairs if not tensor.is_inference())
+    torch._C._autograd._unsafe_set_version_counter(tensors, then)
+    try:
+        yield
+    finally:
+        torch._C._autograd._unsafe_set_version_counter(tensors, now)
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def has_global_hooks() -> bool:
+    """Whether any hook has been registered for all modules."""
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+def has_own_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether hooks or a wrapper make `step` more than what the optimizer's class does."""
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    step = vars(optimizer).get("step")
+    is_wrapped = step is not None and not hasattr(step, "_wrapped_by_lr_sched")
+    return bool(own or is_wrapped or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """Tell a scheduler that its optimizer has stepped, or it warns that it came first."""
+    vars(optimizer)["_opt_called"] = True

@@ -1,0 +1,1 @@
+"""Calls whose gradients autograd asks for later."""

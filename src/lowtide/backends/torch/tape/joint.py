@@ -1,0 +1,205 @@
+"""Traces a call together with its gradient, to be run as two halves under the user's autograd.
+
+The forward pass is recorded once. A backward pass is recorded for each set of results that get a
+cotangent, so that logits which are only looked at cost no gradient.
+"""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+import torch
+
+from lowtide.backends.protocol import Backward, Call, Traceable
+from lowtide.backends.torch import devices, private
+from lowtide.backends.torch.capture import session
+from lowtide.backends.torch.capture.optimizers import in_buckets
+from lowtide.backends.torch.capture.recorder import Recorder
+from lowtide.backends.torch.kernels.kernel import Kernel
+from lowtide.backends.torch.tape import nodes
+from lowtide.backends.torch.tape.halves import Halves, Layout
+from lowtide.errors import TraceError
+from lowtide.graph import Graph, Value
+from lowtide.graph.dependencies import depth_first
+from lowtide.graph.passes.partition import split
+from lowtide.planning.schedule import Schedule
+from lowtide.planning.slicing.pricing import Sliceable
+
+_NOTHING = Kernel(lambda: None, picks=())
+
+
+class TracedCall:
+    """A recorded forward pass, with the autograd graph from which backward passes are recorded."""
+
+    def __init__(self, fn: Traceable, call: Call) -> None:
+        self.recorder = recorder = Recorder(call.tensors)
+        symbols = session.symbols_for(recorder, call.tensors, _is_parameter)
+        with session.recording(recorder, keeps_leaves=True):
+            results, self.unpack = fn(symbols)
+        if recorder.optimizers.stepped or any(op.backward for op in recorder.builder.ops):
+            raise TraceError("it runs a backward pass or an optimizer of its own.")
+        if any(each.grad_fn for each in recorder.captured.values()):
+            raise TraceError("it uses a tensor with a gradient that is none of its arguments.")
+        places = {id(each): place for place, each in enumerate(symbols)}
+        self.passed = [places.get(id(each)) for each in results]
+        """For each result that is one of the call's own tensors, which one."""
+        self.results = [each for each in results if id(each) not in places]
+        self.ends = [each for each in self.results if each.requires_grad]
+        self._leaves = _leaves_below(self.ends)
+        self.sources = [places.get(id(each), each) for each in self._leaves]
+        """What gets a gradient: a place among the call's tensors, or a parameter."""
+        self._values = list(map(recorder.value_of, self.results))
+        recorder.aliases.copy_written_inputs()
+        session.check_apart(recorder, call.tensors)
+        self._effects = recorder.builder.effects()
+        self._versions = [(each, private.version_of(each)) for each in recorder.captured.values()]
+        self._given = list(call.tensors)
+        self.buckets: list[list[int]] = []
+        """The sources, in groups whose gradients are handed to autograd together."""
+        self._joints: dict[tuple[bool, ...], JointTrace] = {}
+        weights = [each for each in self.sources if not isinstance(each, int)]
+        self.gradient_bytes = sum(map(_bytes, weights))
+        self.earlier_gradients = sum(_bytes(each) for each in weights if each.grad is not None)
+        self._earlier = [recorder.builder.input(Value(self.earlier_gradients, dense=False))]
+        self._adds_up = [not isinstance(x, int) and x.grad is not None for x in self.sources]
+
+    def likeliest(self) -> "JointTrace":
+        """Return the joint graph for a gradient from the scalar results, or from all if none is."""
+        scalars = tuple(each.dim() == 0 for each in self.ends)
+        joint = self.joint(scalars if any(scalars) else (True,) * len(self.ends))
+        self.recorder.forget(self._given)
+        self._given.clear()
+        return joint
+
+    def joint(self, live: tuple[bool, ...]) -> "JointTrace":
+        if live not in self._joints:
+            self._joints[live] = self._with_backward(live)
+        return self._joints[live]
+
+    def _with_backward(self, live: tuple[bool, ...]) -> "JointTrace":
+        recorder, builder = self.recorder, self.recorder.builder
+        start, ends = len(builder.ops), list(compress(self.ends, live))
+        arrivals = [recorder.add_cotangent(end) for end in ends]
+        cotangents = builder.late = tuple(value for value, _ in arrivals)
+        with (
+            private.hooks_muted(self._leaves),
+            private.versions_set(self._versions),  # an optimizer may have stepped since
+            private.without_autocast(),
+            session.recording(recorder, keeps_leaves=True),
+        ):
+            found: Sequence[Any] = [None] * len(self._leaves)
+            if ends and found:
+                given = [fake for _, fake in arrivals]
+                found = torch.autograd.grad(ends, self._leaves, given, True, allow_unused=True)
+        gradients = [None if each is None else recorder.exclusive(each) for each in found]
+        handovers = self._hand_over(gradients)
+        effects = [*self._effects, *builder.effects(start)]
+        kept = tuple(value for index in self._effects for value in builder.ops[index].outputs)
+        held = (v for v, adds in zip(gradients, self._adds_up, strict=True) if v and not adds)
+        inputs = [*builder.inputs, *cotangents]
+        graph = builder.graph(inputs, list(dict.fromkeys([*self._values, *kept, *held])), effects)
+        layout = Layout(self._values, kept, cotangents, live, gradients, handovers, self._effects)
+        return JointTrace(self, graph, layout)
+
+    def _hand_over(self, gradients: list[int | None]) -> list[int]:
+        """Add an effect for each bucket, at which autograd gets its gradients."""
+        if not self.buckets:
+            last = len(self.recorder.builder.values)
+            order = sorted(range(len(gradients)), key=lambda i: self._readiness(gradients[i], last))
+            # Such a hook may update its parameter, which a later repeat could need as it was.
+            is_hooked = any(map(private.has_hooks, self._leaves))
+            parts = in_buckets(order, lambda index: _bytes(self._leaves[index]))
+            self.buckets = [order] if is_hooked or not order else list(parts)
+        builder, handovers = self.recorder.builder, list[int]()
+        builder.scope, builder.is_backward = "", True
+        for bucket in self.buckets:
+            given = [value for index in bucket if (value := gradients[index]) is not None]
+            facts: dict[str, Any] = {
+                "effect": True,
+                "kind": "shape",
+                "after": tuple(handovers[-1:]),
+            }
+            handovers.append(builder.add("gradients", _NOTHING, given, (), **facts))
+        return handovers
+
+    def _readiness(self, gradient: int | None, last: int) -> int:
+        """Return a number that grows with the time at which a gradient is complete."""
+        return last if gradient is None else self.recorder.copied_from[gradient]
+
+
+class JointTrace:
+    reusable = True
+
+    def __init__(self, traced: TracedCall, graph: Graph, layout: Layout) -> None:
+        self.traced, self._whole, self.layout = traced, graph, layout
+        self.unpack = traced.unpack
+        self.gradient_bytes = self.most_unsummed = traced.gradient_bytes
+        self.earlier_gradients = traced.earlier_gradients
+        self._partition(graph)
+
+    def _partition(self, graph: Graph) -> None:
+        results, cotangents = self.layout.results, self.layout.cotangents
+        plain = split(graph.plain, results, cotangents, lambda _: True).graph
+        self.graph = replace(
+            split(graph, results, cotangents, lambda _: True).graph, original=plain
+        )
+        self.kept_bytes = self.graph.bytes_made(self.layout.kept)
+
+    def serves(self) -> bool:
+        return True
+
+    def for_cotangents(self, upstream: list[Any]) -> "JointTrace":
+        live = tuple(each is not None for each in upstream)
+        return self if live == self.layout.live else self.traced.joint(live)
+
+    def is_wanted(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return bool(self.traced.sources)
+
+    def arguments(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [each.detach() for each in tensors]
+
+    def sliceable(self) -> Sliceable:
+        rates = devices.rates_of(self.traced.recorder.builder.device)
+        return Sliceable(self._whole, rates, cotangents=self.layout.cotangents)
+
+    def sliced(self, graph: Graph) -> "JointTrace":
+        joint = copy.copy(self)
+        joint._partition(graph)
+        return joint
+
+    def emit(self, schedule: Schedule, stream: int, swap: str | None) -> Halves:
+        return Halves(self.graph, schedule, self.layout, self.traced.recorder, swap)
+
+    def attach(
+        self, tensors: Sequence[torch.Tensor], results: list[torch.Tensor], backward: Backward
+    ) -> tuple[list[torch.Tensor], bool]:
+        traced, recorder = self.traced, self.traced.recorder
+        sources = [tensors[each] if isinstance(each, int) else each for each in traced.sources]
+        inputs = {**dict(zip(recorder.given, tensors, strict=True)), **recorder.captured}
+        read = [each for value, each in inputs.items() if value in recorder.aliases.needed_again]
+        flags = [each.requires_grad for each in traced.results]
+        ends = iter(
+            nodes.attach([*compress(results, flags)], sources, traced.buckets, read, backward)
+        )
+        made = (next(ends) if flag else each for each, flag in zip(results, flags, strict=True))
+        return [next(made) if place is None else tensors[place] for place in traced.passed], True
+
+
+def _leaves_below(ends: list[torch.Tensor]) -> list[torch.Tensor]:
+    """List the tensors in which a backward pass from these results would end."""
+
+    def below(node: Any) -> Iterator[Any]:
+        return (each for each, _ in node.next_functions if each is not None)
+
+    reached: Iterator[Any] = depth_first((end.grad_fn for end in ends if end.grad_fn), below, set())
+    return [node.variable for node in reached if node.name().endswith("AccumulateGrad")]
+
+
+def _is_parameter(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter)
+
+
+def _bytes(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
