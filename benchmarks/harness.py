@@ -23,10 +23,11 @@ MIB = 2**20
 UNMETERED = 256 * 1024
 """The allocator does not count smaller tensors, so small weights are added to its figure."""
 
-# JAX's CPU allocator keeps no figures. The system's are right if freed memory goes back to it.
+# Only TensorFlow's CPU allocator keeps figures. The system's are right if freed memory goes back.
 ENVIRONMENTS = {
     "tensorflow": {"KERAS_BACKEND": "tensorflow"},
     "jax": {"KERAS_BACKEND": "jax", "MALLOC_MMAP_THRESHOLD_": "65536"},
+    "torch": {"KERAS_BACKEND": "torch", "MALLOC_MMAP_THRESHOLD_": "65536"},
 }
 _starting = threading.Lock()
 
@@ -56,12 +57,16 @@ class Result:
 
 
 class Contender:
-    """`build()` returns (model, x, y) and `prepare(model)` changes it. Both must pickle."""
+    """`build()` returns (model, x, y) and `prepare(model)` changes it. Both must pickle.
 
-    def __init__(self, build, prepare=None, backend="tensorflow"):
+    For a model that is not Keras's, `train` stands in for `fit`.
+    """
+
+    def __init__(self, build, prepare=None, backend="tensorflow", train=None):
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, build, prepare), daemon=True)
+        arguments = theirs, build, prepare, train or _fit
+        self._process = context.Process(target=_serve, args=arguments, daemon=True)
         with _starting, mock.patch.dict(os.environ, ENVIRONMENTS[backend]):
             self._process.start()
         theirs.close()
@@ -91,11 +96,11 @@ def race(contenders, rounds):
     return [contender.result for contender in contenders]
 
 
-def _serve(pipe, build, prepare):
+def _serve(pipe, build, prepare, train):
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     try:
-        _fit(pipe, build, prepare)
+        train(pipe, build, prepare)
     except Exception as error:
         pipe.send(RuntimeError(f"{type(error).__name__}: {error}"))
 
@@ -137,7 +142,7 @@ def _fit(pipe, build, prepare):
             if index:
                 pipe.send((step.seconds, peak, step.added))
             else:
-                pipe.send(Result(sum(sizes), first, peak, *_announced_in(said.getvalue())))
+                pipe.send(Result(sum(sizes), first, peak, *announced_in(said.getvalue())))
             pipe.recv()
 
     began = time.perf_counter()
@@ -145,7 +150,7 @@ def _fit(pipe, build, prepare):
         model.fit(data, steps_per_epoch=10**6, shuffle=False, verbose=0, callbacks=[Turns()])
 
 
-def _announced_in(status):
+def announced_in(status):
     """The budget and the extra time."""
     from lowtide.budget import parse_budget
 

@@ -11,8 +11,8 @@ def share(text):
     return text
 
 
-def plain_contender(builder, backend):
-    plain = Contender(builder, None, backend)
+def plain_contender(builder, backend, train=None):
+    plain = Contender(builder, None, backend, train)
     plain.step()  # The budgets follow from its memory, which JAX shows from the second step on.
     plain.result.seconds.clear()
     return plain
@@ -24,10 +24,10 @@ def budget_for(share, plain):
     return plain.result.resident + int(Fraction(share) * plain.result.step_memory)
 
 
-def start(label, builder, prepare, backend):
+def start(label, builder, prepare, backend, train=None):
     """Return a contender after its first step, or None if lowtide refuses its budget."""
     try:
-        return Contender(builder, prepare, backend)
+        return Contender(builder, prepare, backend, train)
     except RuntimeError as error:
         if not str(error).startswith("BudgetError"):
             raise
@@ -38,6 +38,12 @@ def print_race(title, plain, entries, backend, rounds):
     """Race the plain step against each (label, builder, prepare), and print their table."""
     # First steps are timed, so each contender starts alone.
     started = [("plain", plain), *((entry[0], start(*entry, backend)) for entry in entries)]
+    print_started(title, started, rounds)
+
+
+def print_started(title, started, rounds):
+    """Race each (label, contender) that has not been refused. The first is the plain step."""
+    plain = started[0][1]
     labels, contenders = zip(*(pair for pair in started if pair[1]), strict=True)
     results = race(contenders, rounds)
     print(f"{title}, measured over {rounds} round(s)\n")
