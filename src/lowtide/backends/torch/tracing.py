@@ -143,7 +143,7 @@ class StepTrace(RecordedTrace):
         return self._graph
 
     def sliceable(self) -> Sliceable:
-        return Sliceable(self._graph, devices.rates_of(self._device))
+        return Sliceable(self._graph, devices.rates_of(self._device), has_free_loops=True)
 
     def sliced(self, graph: Graph) -> "StepTrace":
         trace = copy.copy(self)

@@ -35,6 +35,8 @@ class Sliceable:
 
     It may not look up a `source`.
     """
+    has_free_loops: bool = False
+    """Whether a loop takes no compiling, so that a single operation may get one for its scratch."""
 
 
 class Price(NamedTuple):

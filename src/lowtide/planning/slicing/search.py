@@ -13,7 +13,7 @@ from itertools import tee
 from typing import Generic, Protocol, TypeVar
 
 from lowtide.graph import Graph
-from lowtide.graph.passes.slicing import SMALLEST_BYTES, ever_more_sliced
+from lowtide.graph.passes.slicing import SMALLEST_BYTES, ever_more_sliced, with_less_scratch
 from lowtide.graph.passes.slicing.masks import BITS, masks_in
 from lowtide.planning.ladder import Plan
 from lowtide.planning.planner import Planner, uncollected
@@ -69,10 +69,7 @@ class SliceSearch(Generic[T]):
         measure: Callable[[T], object] = lambda trace: None,
     ) -> None:
         self._step, self._build, self._planner, self._measure = step, build, planner, measure
-        self._levels = {
-            redraw: ever_more_sliced(step.graph, planner.recompute, step.cotangents, redraw)
-            for redraw in (True, False)
-        }
+        self._levels = {redraw: self._all_levels(redraw) for redraw in (True, False)}
         self._pricer = Pricer(step)
 
     def within(self, limit: int, rival: Plan | None = None) -> Iterator[Form[T]]:
@@ -206,6 +203,13 @@ class SliceSearch(Generic[T]):
     def _form(self, pricer: Pricer, level: Graph, room: int) -> Form[T]:
         trace = self._build(pricer.within(level, room))
         return Form(level, room, trace, self._planner.of(trace.graph))
+
+    def _all_levels(self, redraw: bool) -> Iterator[Graph]:
+        step, level = self._step, self._step.graph
+        for level in ever_more_sliced(step.graph, self._planner.recompute, step.cotangents, redraw):
+            yield level
+        if step.has_free_loops and (last := with_less_scratch(level)):
+            yield last
 
     def _each_level(self, redraw: bool) -> Iterator[Graph]:
         """Yield the levels. Each is worked out once, and only if it is asked for."""

@@ -16,6 +16,7 @@ from lowtide.graph.ir import MOST_OPERATIONS
 from lowtide.graph.kinds import Kind
 from lowtide.graph.passes.editing import renumbered
 from lowtide.graph.passes.rewrites import simplify
+from lowtide.graph.passes.sums import running_sums
 
 _SLACK = 0.02  # for kernels' small buffers, which the table leaves out
 OPAQUE = Value(0, dtype="object", dense=False)
@@ -99,7 +100,8 @@ class Builder:
         ops = [(i, _priced(self.ops[i], whole, rates, i in rigid)) for i in kept]
         kind: Any = "exact" if devices.is_host(self.device) else allocator_kind()
         graph = replace(renumbered(whole, ops), allocator=Allocator(kind, _SLACK))
-        return replace(simplify(graph), original=graph)
+        # Autograd adds up two terms at a time already.
+        return replace(simplify(graph, without=[running_sums]), original=graph)
 
     def effects(self, start: int = 0) -> list[int]:
         return [op.source for op in self.ops[start:] if op.effect]

@@ -158,6 +158,8 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
 
         args, kwargs = fake(args), {name: fake(arg) for name, arg in kwargs.items()}
         with self._fake_mode:
+            if operator is aten.batch_norm_update_stats.default:  # it has no rule for fakes
+                return tuple(args[0].new_empty(args[0].shape[1]) for _ in range(2))
             return operator(*args, **kwargs)
 
     def _own(self, tensor: torch.Tensor, extra: int = 0) -> int:

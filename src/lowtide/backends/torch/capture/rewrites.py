@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from lowtide.backends.torch import private
+from lowtide.backends.torch import devices, private
 from lowtide.backends.torch.kernels.table import by_parameter
 from lowtide.backends.torch.private import Operator
+from lowtide.graph.passes.slicing import SMALLEST_BYTES
 
 aten = torch.ops.aten
 
@@ -23,6 +24,8 @@ def rewritten(operator: Operator, args: Any, kwargs: Any, record: Callable[..., 
     name = private.name_of(operator)
     if operator is aten.nll_loss_forward.default:
         return _likelihood(record, *args, **kwargs)
+    if operator is aten.native_batch_norm.default and _is_worth_splitting(*args):
+        return _batch_norm(*args)
     if name.startswith("_foreach_") and name.endswith("_") and len(args[0]) > 1:
         return _one_by_one(operator, args, kwargs)
     return private.decomposed(operator, args, kwargs) if operator.is_view else NotImplemented
@@ -83,6 +86,27 @@ def _likelihood(
     if reduction != _MEAN:
         return record(scores, labels, weights, reduction, ignored)[0], total
     return aten.div.Tensor(record(scores, labels, weights, _SUM, ignored)[0], total), total
+
+
+def _is_worth_splitting(x: Any, weight: Any, bias: Any, *rest: Any) -> bool:
+    """Whether a CPU runs this BatchNorm as the two passes that `_batch_norm` has."""
+    is_training, dtypes = rest[2], {getattr(each, "dtype", None) for each in (x, weight, bias)}
+    is_dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+    is_usual = is_dense and dtypes in ({torch.float32}, {torch.float64})
+    return is_training and is_usual and devices.is_host(x.device) and x.nbytes >= SMALLEST_BYTES
+
+
+def _batch_norm(
+    x: Any, weight: Any, bias: Any, means: Any, variances: Any, _: bool, momentum: float, eps: float
+) -> Any:
+    """Find the statistics apart from their use, which then is cheap to repeat, and in place."""
+    mean, variance = aten.batch_norm_update_stats.default(x, means, variances, momentum)
+    wide = aten.add.Tensor(aten._to_copy.default(variance, dtype=torch.float64), eps)
+    inverse = aten._to_copy.default(aten.reciprocal.default(aten.sqrt.default(wide)), dtype=x.dtype)
+    scale = aten.mul.Tensor(inverse, weight)
+    shift = aten.addcmul.default(bias, mean, scale, value=-1)
+    shift, scale = (aten.view.default(each, [-1] + [1] * (x.dim() - 2)) for each in (shift, scale))
+    return aten.addcmul.default(shift, x, scale), mean, inverse
 
 
 def _one_by_one(operator: Operator, args: Any, kwargs: Any) -> None:

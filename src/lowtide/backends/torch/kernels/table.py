@@ -40,9 +40,15 @@ SMOOTH = frozenset(_SMOOTH.split())
 """See `Op.smooth`."""
 
 # Their schemas do not say that they update the running statistics.
-_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+_BATCH_NORMS = (
+    "native_batch_norm",
+    "cudnn_batch_norm",
+    "miopen_batch_norm",
+    "batch_norm_update_stats",
+)
 _STATISTICS = ("running_mean", "running_var")
 _ATTENTION_FLOPS = {"forward": 4, "backward": 10}  # for each query, key and channel
+_VECTOR = 16  # channels
 _RNN_WORKSPACE = 16  # times the results; oneDNN's LSTM keeps all its gates and states
 
 
@@ -78,7 +84,7 @@ def by_parameter(operator: Operator, args: Any, kwargs: dict[str, Any]) -> dict[
 
 def written_by(operator: Operator, named: dict[str, Any]) -> list[str]:
     """Name the arguments that a call changes in place."""
-    if private.name_of(operator) in _BATCH_NORMS and named["training"]:
+    if private.name_of(operator) in _BATCH_NORMS and named.get("training", True):
         return [name for name in _STATISTICS if named[name] is not None]
     return [each.name for each in private.parameters_of(operator) if each.is_write]
 
@@ -93,6 +99,8 @@ def may_draw(operator: Operator, named: dict[str, Any]) -> bool:
 def kind_of(call: Called) -> Kind:
     if call.name in _KINDS:
         return _KINDS[call.name]
+    if call.name == "add" and [x.shape for x in call.operands] == [call.results[0].shape] * 2:
+        return "sum"
     if call.is_by_element:
         return "elementwise"
     is_heavy = _flops(call) or call.operator.namespace != "aten"
@@ -111,16 +119,14 @@ def scratch_of(call: Called) -> int:
     """Estimate the bytes in the copies that a kernel makes of its operands and results."""
     name, operands, results = call.name, call.operands, call.results
     on_host = all(devices.is_host(tensor.device) for tensor in (*operands, *results))
-    if name == "convolution":  # oneDNN and cuDNN both work in a layout of their own
-        return _bytes([*operands, *results])
-    if name == "convolution_backward":
-        return _bytes([*operands, operands[1]])
+    if name in ("convolution", "convolution_backward"):
+        return _convolution_scratch(call, on_host)
     if name == "mkldnn_rnn_layer_backward":
         return _RNN_WORKSPACE * _bytes([call.named["output"]])
     if name == "_safe_softmax":
         return results[0].numel()
     if name == "native_batch_norm_backward" and on_host:
-        return _bytes(operands[:1])
+        return 0 if operands[0].stride() == operands[1].stride() else _bytes(operands[:1])
     if call.is_by_element:  # only a GPU's kernels convert as they go
         floats = [x for x in (*results, *operands) if x.dim() and x.is_floating_point()]
         if not (on_host and floats) or name in ("_to_copy", "copy"):
@@ -163,6 +169,33 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def _with_out(overload: Operator, name: str) -> Callable[..., torch.Tensor]:
     return lambda out, *args, **kwargs: overload(*args, **kwargs, **{name: out})
+
+
+def _convolution_scratch(call: Called, on_host: bool) -> int:
+    """Estimate the copies that oneDNN or cuDNN makes, to have the operands in its own layout."""
+    given, weight = call.named["input"], call.named["weight"]
+    is_backward = "grad_output" in call.named
+    made = call.named["grad_output"] if is_backward else call.results[0]
+    weights = weight.nbytes * (1 + is_backward)
+    if not on_host:
+        return weights + given.nbytes + made.nbytes
+    if given.dtype == torch.float64:  # oneDNN has no kernel, and PyTorch's unfolds the input
+        positions = (given if call.named["transposed"] else made).nbytes // weight.shape[0]
+        return (
+            weights + given.nbytes + positions * math.prod(weight.shape[1:]) * call.named["groups"]
+        )
+    if all(_is_channels_last(x) and not x.is_contiguous() for x in (given, made)):
+        return weights
+    # Blocks of channels are padded to a full vector, unless there are very few.
+    given, made = (x.nbytes * _blocked(x.shape[1]) // max(1, x.shape[1]) for x in (given, made))
+    if not is_backward:
+        return weights + max(given, made)
+    is_strided = max(call.named["stride"]) > 1 and call.named["output_mask"][0]
+    return weights + given + (max(given, made) if is_strided else made)
+
+
+def _blocked(channels: int) -> int:
+    return -(-channels // _VECTOR) * _VECTOR if channels > 3 else channels
 
 
 def _flops(call: Called) -> float:

@@ -162,7 +162,7 @@ class JointTrace:
 
     def sliceable(self) -> Sliceable:
         rates = devices.rates_of(self.traced.recorder.builder.device)
-        return Sliceable(self._whole, rates, cotangents=self.layout.cotangents)
+        return Sliceable(self._whole, rates, cotangents=self.layout.cotangents, has_free_loops=True)
 
     def sliced(self, graph: Graph) -> "JointTrace":
         joint = copy.copy(self)

@@ -23,9 +23,9 @@ from itertools import filterfalse
 from typing import Literal
 
 from lowtide.graph.ir import Graph
-from lowtide.graph.passes.slicing.loops import with_loops
+from lowtide.graph.passes.slicing.loops import in_loops, with_loops
 from lowtide.graph.passes.slicing.masks import is_packable, left_whole, masks_in, with_bits
-from lowtide.graph.passes.slicing.regions import regions_in
+from lowtide.graph.passes.slicing.regions import region_of_one, regions_in
 from lowtide.graph.passes.slicing.survey import Survey, made_values
 from lowtide.graph.passes.slicing.ties import Care, broken_ties, with_remedies
 
@@ -33,6 +33,7 @@ SMALLEST_BYTES = 2**20
 """A loop's overhead would outweigh the work on a smaller tensor."""
 
 _RANGE = 64  # tensors this many times smaller than the largest no longer set the peak
+_MUCH_SCRATCH = 1 / 4
 _WORTH_STARTING_OVER = 0.75  # of what the neediest operation takes with the loops as they are
 
 
@@ -65,6 +66,17 @@ def ever_more_sliced(
         if sliced:
             graph = sliced
             yield graph
+
+
+def with_less_scratch(graph: Graph) -> Graph | None:
+    """Give a loop of its own to each operation whose scratch is much of what any operation needs.
+
+    No tensor is hidden by that, but a kernel's copies of its operands shrink with its slice.
+    """
+    survey, least = Survey(graph, math.inf, (), Care()), graph.neediest * _MUCH_SCRATCH
+    hungry = (i for i, op in enumerate(graph.ops) if op.scratch >= max(least, SMALLEST_BYTES))
+    regions = [region for index in hungry if (region := region_of_one(survey, index))]
+    return in_loops(survey, regions) if regions else None
 
 
 def _has_large_tensors_at_loops(graph: Graph, least: float) -> bool:

@@ -39,8 +39,11 @@ def with_loops(
         and all(_may_repeat(survey, body, recompute) for body in family)
         for body in family
     ]
-    if not kept:
-        return None
+    return in_loops(survey, kept) if kept else None
+
+
+def in_loops(survey: Survey, kept: list[Region]) -> Graph:
+    """Return the graph with a loop for each of these regions."""
     graph, values, ops = survey.graph, list(survey.graph.values), []
     for item in _needed(survey, kept):
         if isinstance(item, _Body):

@@ -8,7 +8,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from lowtide.graph.axes import Factor
@@ -75,13 +75,36 @@ def regions_in(survey: Survey) -> list[Region]:
     return grower.regions
 
 
+def region_of_one(survey: Survey, index: int) -> Region | None:
+    """Return a region that owns one operation, sliced along the first axis of its largest input."""
+    op, values = survey.graph.ops[index], survey.graph.values
+    place = max(range(len(op.inputs)), key=lambda each: values[op.inputs[each]].size, default=None)
+    shape = () if place is None else values[op.inputs[place]].shape
+    if (
+        place is None
+        or shape[:1] <= (1,)
+        or not (sliced := survey.through(index, place, Factor(0)))
+    ):
+        return None
+    run = _run_of(survey, index, sliced)
+    taken = {part: Run(TAKE, (Part(part.value),), (part,)) for part in run.inputs if part.factor}
+    made = {part: run for part in run.outputs if part.factor}
+    return Region(shape[0], survey.phase[index], taken | made, {index: run})
+
+
+def _run_of(survey: Survey, index: int, sliced: Sliced) -> Run:
+    op = survey.graph.ops[index]
+    inputs, outputs = map(Part, op.inputs, sliced.inputs), map(Part, op.outputs, sliced.outputs)
+    return Run(index, tuple(inputs), tuple(outputs))
+
+
 class _Grower:
     def __init__(self, survey: Survey) -> None:
         self._survey, self._graph = survey, survey.graph
         self.regions: list[Region] = []
         self.owned: set[int] = set()
         self._copies: Counter[int] = Counter()
-        self._run = cache(self._run_of)
+        self._run = cache(partial(_run_of, survey))
 
     def start_at(self, seed: int) -> None:
         """Grow a region along each axis of the seed's large tensor, and keep the best."""
@@ -232,11 +255,6 @@ class _Grower:
             for value, labels in zip(op.inputs, op.axes.inputs, strict=True)
         )
         return Run(index, tuple(inputs), (part,))
-
-    def _run_of(self, index: int, sliced: Sliced) -> Run:
-        op = self._graph.ops[index]
-        inputs, outputs = map(Part, op.inputs, sliced.inputs), map(Part, op.outputs, sliced.outputs)
-        return Run(index, tuple(inputs), tuple(outputs))
 
     def _with_loops_before(self, upstream: int) -> int:
         """Extend a set of operations by all that the regions which own any of them follow."""
