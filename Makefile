@@ -17,6 +17,7 @@ test test-all: lint
 	$(BIN)/python $(PYTEST) --backend none
 	$(BIN)/python $(PYTEST) --backend tensorflow
 	$(QUICK_JAX) $(BIN)/python $(PYTEST) --backend jax
+	$(BIN)/python $(PYTEST) --backend torch
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python $(PYTEST) --all \
@@ -36,6 +37,9 @@ fuzz: $(READY)
 		$(BIN)/python tests/support/random_models.py --count 50 --backend jax
 	$(BIN)/python tests/support/random_models.py --count 50 --force-slices
 	$(QUICK_JAX) $(BIN)/python tests/support/random_models.py --count 50 --backend jax --force-slices
+	MALLOC_MMAP_THRESHOLD_=65536 \
+		$(BIN)/python tests/support/random_models.py --count 50 --backend torch
+	$(BIN)/python tests/support/random_models.py --count 50 --backend torch --force-slices
 
 lint: $(READY)
 	$(BIN)/ruff check .

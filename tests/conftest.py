@@ -25,7 +25,7 @@ _COSTLY_EVERY = 4  # commits
 _TESTS = Path(__file__).parent
 _BACKENDS = sorted(path.stem for path in _TESTS.glob("support/adapters/[!_]*.py"))
 _DEFAULT_BACKEND = "tensorflow"
-_FRAMEWORKS = (*_BACKENDS, "keras", "tf_keras")
+_FRAMEWORKS = (*_BACKENDS, "keras", "tf_keras", "transformers")
 _FOR_EVERY_BACKEND = ("conformance", "released")
 
 
@@ -59,6 +59,17 @@ def _sample():
     return int(os.environ["LOWTIDE_TEST_SAMPLE"])
 
 
+class _Uninstalled:
+    """Refuses to import some packages. SciPy fails if it finds None for torch in `sys.modules`."""
+
+    def __init__(self, *names):
+        self._names = names
+
+    def find_spec(self, name, path=None, target=None):
+        if name in self._names:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+
 def pytest_configure(config):
     chosen = config.getoption("sample")
     if not hasattr(config, "workerinput"):  # workers inherit it, so that all collect the same
@@ -74,6 +85,12 @@ def pytest_configure(config):
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # to compile quickly
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # the CUDA compiler alone makes no GPU
+    if backend == "torch":
+        os.environ.setdefault("HF_HUB_OFFLINE", "1")
+        if hasattr(config, "workerinput"):  # the workers already take a core each
+            os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+    else:
+        sys.meta_path.insert(0, _Uninstalled("torch", "transformers"))
     if backend != "tensorflow":
         os.environ["JAX_NUM_CPU_DEVICES"] = "2"
         sys.modules["tensorflow"] = None  # as if it were not installed
