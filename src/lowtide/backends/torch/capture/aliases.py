@@ -6,7 +6,6 @@ as in PyTorch's own pass. The write itself stays the operator that it was, run o
 old value if nothing needs that any more.
 """
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -58,10 +57,9 @@ class Aliases:
     def unbind(self, tensor: torch.Tensor) -> None:
         self._known.pop(id(tensor), None)
 
-    @property
-    def needed_again(self) -> Collection[int]:
-        """The inputs that operations read as they are, and not from a copy."""
-        return self._reads.keys()
+    def needed_again(self) -> set[int]:
+        """Return the inputs that the step reads and does not change, and so has no copy of."""
+        return self._reads.keys() - self.written
 
     def value_of(self, alias: Alias) -> int:
         """Return the value that a tensor has now."""

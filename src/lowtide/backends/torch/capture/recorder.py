@@ -45,7 +45,7 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         self.draws = {d: Draws(self.builder, d) for d in {devices.CPU, self.builder.device}}
         self.given: list[int] = []
         """The inputs for the call's own tensors."""
-        self.copied_from: dict[int, int] = {}
+        self.copied_from: dict[int | None, int] = {}
         self.leaves = Leaves()
         self.optimizers = Optimizers(self.builder, self.aliases, self.alias_of)
         self._fake_mode = private.fake_mode()

@@ -25,10 +25,8 @@ class Layout(NamedTuple):
     cotangents: Sequence[int]
     live: tuple[bool, ...]
     """For each result that has a gradient, whether it has a cotangent in this graph."""
-    gradients: Sequence[int | None]
-    """By source."""
-    handovers: Sequence[int]
-    """The sources of the effects at which each bucket's gradients are ready."""
+    handovers: dict[int, list[int | None]]
+    """Each bucket's gradients, by the source of the effect at which they are ready."""
     once: Sequence[int]
     """The sources of the forward pass's effects."""
 
@@ -41,7 +39,7 @@ class Halves:
         ran = [graph.ops[target] if action == "run" else None for action, target in schedule]
         barrier = next(at for at, op in enumerate(ran) if op and op.kind == "barrier")
         stops = [at + 1 for at, op in enumerate(ran) if op and op.source in layout.handovers]
-        stops = [barrier + 1, *stops[:-1], len(schedule)]
+        stops = [barrier + 1, *stops, len(schedule)]
         listed = instructions(graph, schedule, recorder.builder.recording, layout.results)
         once = set(layout.once)
         self._forward = listed[:barrier]
@@ -69,7 +67,7 @@ class Halves:
     def backward(
         self, tensors: Sequence[Tensor], saved: list[Any], upstream: list[Any]
     ) -> Iterator[list[Tensor | None]]:
-        """Yield the gradients of all sources once for each bucket, with those that are ready."""
+        """Yield the gradients of each bucket, as soon as they are ready."""
         frame, shared, kept = saved
         saved.clear()
         if any(private.version_of(result) != version for result, version in shared):
@@ -82,12 +80,10 @@ class Halves:
         ):
             frame.values[value] = _with_strides(cotangent.detach(), strides[value])
         upstream.clear()
-        for part in self._parts:
-            yield from self._gradients_after(part, frame)
-
-    def _gradients_after(self, part: list[Any], frame: Frame) -> Iterator[list[Tensor | None]]:
-        follow(part, frame)
-        yield [frame.values.get(value) for value in self._layout.gradients]  # type: ignore[arg-type]
+        for part, bucket in zip(self._parts, self._layout.handovers.values(), strict=False):
+            follow(part, frame)
+            yield [None if value is None else frame.values.pop(value) for value in bucket]
+        follow(self._parts[-1], frame)
 
     def _frame(self, tensors: Sequence[Tensor]) -> Frame:
         recorder = self._recorder

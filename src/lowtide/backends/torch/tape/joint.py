@@ -27,7 +27,7 @@ from lowtide.graph.passes.partition import split
 from lowtide.planning.schedule import Schedule
 from lowtide.planning.slicing.pricing import Sliceable
 
-_NOTHING = Kernel(lambda: None, picks=())
+_NOTHING = Kernel(lambda: None)
 
 
 class TracedCall:
@@ -60,9 +60,9 @@ class TracedCall:
         """The sources, in groups whose gradients are handed to autograd together."""
         self._joints: dict[tuple[bool, ...], JointTrace] = {}
         weights = [each for each in self.sources if not isinstance(each, int)]
-        self.gradient_bytes = sum(map(_bytes, weights))
-        self.earlier_gradients = sum(_bytes(each) for each in weights if each.grad is not None)
-        self._earlier = [recorder.builder.input(Value(self.earlier_gradients, dense=False))]
+        self.gradient_bytes = sum(each.nbytes for each in weights)
+        self.earlier_gradients = sum(each.nbytes for each in weights if each.grad is not None)
+        self._earlier = recorder.builder.input(Value(self.earlier_gradients, dense=False))
         self._adds_up = [not isinstance(x, int) and x.grad is not None for x in self.sources]
 
     def likeliest(self) -> "JointTrace":
@@ -94,39 +94,37 @@ class TracedCall:
                 given = [fake for _, fake in arrivals]
                 found = torch.autograd.grad(ends, self._leaves, given, True, allow_unused=True)
         gradients = [None if each is None else recorder.exclusive(each) for each in found]
-        handovers = self._hand_over(gradients)
-        effects = [*self._effects, *builder.effects(start)]
+        self.buckets = self.buckets or self._in_buckets(gradients)
+        handovers = {
+            self._hand_over(bucket, gradients): [gradients[index] for index in bucket]
+            for bucket in self.buckets
+        }
         kept = tuple(value for index in self._effects for value in builder.ops[index].outputs)
-        held = (v for v, adds in zip(gradients, self._adds_up, strict=True) if v and not adds)
-        inputs = [*builder.inputs, *cotangents]
-        graph = builder.graph(inputs, list(dict.fromkeys([*self._values, *kept, *held])), effects)
-        layout = Layout(self._values, kept, cotangents, live, gradients, handovers, self._effects)
+        handed = (builder.ops[index].outputs[0] for index in handovers)
+        outputs = list(dict.fromkeys([*self._values, *kept, *handed]))
+        effects = [*self._effects, *builder.effects(start)]
+        graph = builder.graph([*builder.inputs, *cotangents], outputs, effects)
+        layout = Layout(self._values, kept, cotangents, live, handovers, self._effects)
         return JointTrace(self, graph, layout)
 
-    def _hand_over(self, gradients: list[int | None]) -> list[int]:
-        """Add an effect for each bucket, at which autograd gets its gradients."""
-        if not self.buckets:
-            last = len(self.recorder.builder.values)
-            order = sorted(range(len(gradients)), key=lambda i: self._readiness(gradients[i], last))
-            # Such a hook may update its parameter, which a later repeat could need as it was.
-            is_hooked = any(map(private.has_hooks, self._leaves))
-            parts = in_buckets(order, lambda index: _bytes(self._leaves[index]))
-            self.buckets = [order] if is_hooked or not order else list(parts)
-        builder, handovers = self.recorder.builder, list[int]()
-        builder.scope, builder.is_backward = "", True
-        for bucket in self.buckets:
-            given = [value for index in bucket if (value := gradients[index]) is not None]
-            facts: dict[str, Any] = {
-                "effect": True,
-                "kind": "shape",
-                "after": tuple(handovers[-1:]),
-            }
-            handovers.append(builder.add("gradients", _NOTHING, given, (), **facts))
-        return handovers
+    def _in_buckets(self, gradients: list[int | None]) -> list[list[int]]:
+        """Group the sources in the order in which their gradients are complete."""
+        last, made = len(self.recorder.builder.values), self.recorder.copied_from
+        order = sorted(range(len(gradients)), key=lambda index: made.get(gradients[index], last))
+        # Such a hook may update its parameter, which a later repeat could need as it was.
+        if not order or any(map(private.has_hooks, self._leaves)):
+            return [order]
+        return list(in_buckets(order, lambda index: self._leaves[index].nbytes))
 
-    def _readiness(self, gradient: int | None, last: int) -> int:
-        """Return a number that grows with the time at which a gradient is complete."""
-        return last if gradient is None else self.recorder.copied_from[gradient]
+    def _hand_over(self, bucket: list[int], gradients: list[int | None]) -> int:
+        """Add the effect at which autograd gets some gradients. Its result is what that keeps."""
+        builder = self.recorder.builder
+        builder.scope, builder.is_backward = "", True
+        given = {index: value for index in bucket if (value := gradients[index]) is not None}
+        size = sum(self._leaves[index].nbytes for index in given if not self._adds_up[index])
+        made, inputs = [builder.value(Value(size, dense=False))], tuple(given.values())
+        facts = {"effect": True, "kind": "shape", "writes": (self._earlier,), "reuses": inputs}
+        return builder.add("gradients", _NOTHING, inputs, made, **facts)
 
 
 class JointTrace:
@@ -178,7 +176,7 @@ class JointTrace:
         traced, recorder = self.traced, self.traced.recorder
         sources = [tensors[each] if isinstance(each, int) else each for each in traced.sources]
         inputs = {**dict(zip(recorder.given, tensors, strict=True)), **recorder.captured}
-        read = [each for value, each in inputs.items() if value in recorder.aliases.needed_again]
+        read = [inputs[value] for value in recorder.aliases.needed_again() if value in inputs]
         flags = [each.requires_grad for each in traced.results]
         ends = iter(
             nodes.attach([*compress(results, flags)], sources, traced.buckets, read, backward)
@@ -199,7 +197,3 @@ def _leaves_below(ends: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def _is_parameter(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter)
-
-
-def _bytes(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.element_size()

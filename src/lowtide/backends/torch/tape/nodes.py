@@ -27,8 +27,8 @@ def attach(
     run = _Run(backward, read)
     link = None
     for bucket in reversed(buckets[1:]):
-        link = PlannedCall.apply(run, bucket, None, link, *(sources[i] for i in bucket))
-    return PlannedCall.apply(run, buckets[0], results, link, *(sources[i] for i in buckets[0]))
+        link = PlannedCall.apply(run, None, link, *(sources[i] for i in bucket))
+    return PlannedCall.apply(run, results, link, *(sources[i] for i in buckets[0]))
 
 
 class _Run:
@@ -56,7 +56,7 @@ class _Run:
         if not private.keeps_graph():
             self._backward = None
 
-    def advance(self, bucket: list[int], is_last: bool) -> list[Tensor | None]:
+    def advance(self, count: int, is_last: bool) -> list[Tensor | None]:
         for tensor, version in self._versions:
             if private.version_of(tensor) != version:
                 raise RuntimeError(
@@ -64,28 +64,21 @@ class _Run:
                     "modified by an inplace operation before that call's backward pass. Change a "
                     "clone of it, or change it afterwards."
                 )
-        gradients = next(self._parts, None)
+        gradients = next(self._parts, [None] * count)
         if is_last:
-            self._parts = iter(())
+            next(self._parts, None)  # for any effects that are left
             self._versions = self._versions if self._backward else []
-        found = (gradients and gradients[index] for index in bucket)
         # Autograd takes over a gradient's memory only if nothing else refers to the tensor.
-        return [None if each is None else each.detach() for each in found]
+        return [None if each is None else each.detach() for each in gradients]
 
 
 class PlannedCall(torch.autograd.Function):
     """The first node has the call's results. Each of the others has a token, for its place."""
 
     @staticmethod
-    def forward(
-        ctx: Any, run: _Run, bucket: list[int], results: Any, link: Any, *sources: Any
-    ) -> Any:
-        ctx.run, ctx.bucket, ctx.is_first, ctx.is_last = (
-            run,
-            bucket,
-            results is not None,
-            link is None,
-        )
+    def forward(ctx: Any, run: _Run, results: Any, link: Any, *sources: Any) -> Any:
+        ctx.run, ctx.count = run, len(sources)
+        ctx.is_first, ctx.is_last = results is not None, link is None
         ctx.set_materialize_grads(False)
         return sources[0].new_empty(0, dtype=torch.float32) if results is None else tuple(results)
 
@@ -93,4 +86,4 @@ class PlannedCall(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Any) -> Any:
         if ctx.is_first:
             ctx.run.start(list(upstream))
-        return None, None, None, None, *ctx.run.advance(ctx.bucket, ctx.is_last)
+        return None, None, None, *ctx.run.advance(ctx.count, ctx.is_last)

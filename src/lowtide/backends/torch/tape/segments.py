@@ -116,7 +116,10 @@ class Segment:
             for tensor in changed:
                 self.disown(tensor)
             return operator(*args, **kwargs)
-        generator, state = options.pop("generator", None), None
+        generator, state = named.get("generator"), None
+        if generator:  # the default one repeats its draw, from the same state
+            template = tuple(None if each is generator else each for each in template)
+            options = {name: None if x is generator else x for name, x in options.items()}
         device = torch.device(kwargs.get("device") or devices.device_of(operands))
         if table.may_draw(operator, named):
             state = generator.get_state() if generator else devices.random_state(device)
