@@ -23,7 +23,7 @@ def rewritten(operator: Operator, args: Any, kwargs: Any, record: Callable[..., 
     name = private.name_of(operator)
     if operator is aten.nll_loss_forward.default:
         return _likelihood(record, *args, **kwargs)
-    if name.startswith("_foreach_") and name.endswith("_") and len(args[0]) > 1:
+    if name.startswith("_foreach_") and isinstance(args[0], list | tuple) and len(args[0]) > 1:
         return _one_by_one(operator, args, kwargs)
     return private.decomposed(operator, args, kwargs) if operator.is_view else NotImplemented
 
@@ -85,7 +85,8 @@ def _likelihood(
     return aten.div.Tensor(record(scores, labels, weights, _SUM, ignored)[0], total), total
 
 
-def _one_by_one(operator: Operator, args: Any, kwargs: Any) -> None:
-    """Change each tensor of a list in a call of its own, so that each can be done in place."""
-    for index in range(len(args[0])):
-        operator(*([x[index]] if isinstance(x, list | tuple) else x for x in args), **kwargs)
+def _one_by_one(operator: Operator, args: Any, kwargs: Any) -> list[Any] | None:
+    """Give each tensor of a list a call of its own, so that none has to wait for the others."""
+    rows = [[[x[i]] if isinstance(x, list | tuple) else x for x in args] for i in range(len(args[0]))]
+    results = [operator(*row, **kwargs) for row in rows]
+    return None if results[0] is None else [result for (result,) in results]
