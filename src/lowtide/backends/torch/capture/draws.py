@@ -29,20 +29,29 @@ class Draws:
         self._real = devices.random_state(self._device)
         self._start = self._mark()
 
-    def state(self) -> int:
-        """Return the value that the next draw takes."""
-        state = devices.random_state(self._device)
+    def seeded(self, seed: int) -> torch.Generator:
+        """Return a generator that stands for one which is seeded with a value of the graph."""
+        generator = torch.Generator(self._device)
+        kernel = Kernel(_seeded_state, (self._device, Slot(0)))
+        self._builder.add("manual_seed", kernel, [seed], [self.advance(generator)])
+        return generator
+
+    def state(self, generator: torch.Generator | None = None) -> int:
+        """Return the value that the next draw takes. None is the default generator."""
+        state = generator.get_state() if generator else devices.random_state(self._device)
         key = _key(state)
         if key not in self._values:
+            if generator:
+                raise NotImplementedError("it draws from a torch.Generator of its own")
             self._values[key] = self._builder.value(OPAQUE)
             is_live = key == self._start  # or else the step has seeded the generator itself
             kernel = Kernel(partial(devices.random_state, self._device) if is_live else state.clone)
             self._builder.add("get_rng_state", kernel, (), [self._values[key]], effect=is_live)
         return self._values[key]
 
-    def advance(self) -> int:
+    def advance(self, generator: torch.Generator | None = None) -> int:
         """Return the value for the state that a draw leaves."""
-        value = self._values[self._mark()] = self._builder.value(OPAQUE)
+        value = self._values[self._mark(generator)] = self._builder.value(OPAQUE)
         return value
 
     def commit(self) -> None:
@@ -56,10 +65,15 @@ class Draws:
     def end(self) -> None:
         devices.set_random_state(self._device, self._real)
 
-    def _mark(self) -> bytes:
-        state = torch.Generator(self._device).manual_seed(next(_seeds)).get_state()
-        devices.set_random_state(self._device, state)
+    def _mark(self, generator: torch.Generator | None = None) -> bytes:
+        if generator:
+            return _key(generator.manual_seed(next(_seeds)).get_state())
+        devices.set_random_state(self._device, _seeded_state(self._device, next(_seeds)))
         return _key(devices.random_state(self._device))
+
+
+def _seeded_state(device: torch.device, seed: int | torch.Tensor) -> torch.Tensor:
+    return torch.Generator(device).manual_seed(int(seed)).get_state()
 
 
 def _key(state: torch.Tensor) -> bytes:

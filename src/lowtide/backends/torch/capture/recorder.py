@@ -117,9 +117,7 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
     def _record(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator is aten.lift_fresh.default:
             return self._literal(args[0])
-        if kwargs.get("generator") is not None:
-            raise NotImplementedError("it draws from a torch.Generator of its own")
-        if rewrites.is_dropout_draw(operator, args):
+        if rewrites.is_dropout_draw(operator, args) and kwargs.get("generator") is None:
             return self._record(aten.copy_.default, (args[0], self._mask(*args)), {})
         if operator is aten.copy_.default and self._is_replaced_by(*args[:2]):
             return self._replace(*args[:2])
@@ -263,8 +261,9 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         kernel = _with_reuse(call, kernel)
         reused = kernel.reusable or (places if len(call.results) == 1 else ())
         if kernel.draws_on is not None:
-            draws = self._draws(kernel.draws_on)
-            given, made, facts["axes"] = [*given, draws.state()], [*made, draws.advance()], None
+            draws, generator = self._draws(kernel.draws_on), call.named.get("generator")
+            given, made = [*given, draws.state(generator)], [*made, draws.advance(generator)]
+            facts["axes"] = None
         reuses = tuple(given[place] for place in reused)
         builder.add(call.name, kernel, given, made, reuses=reuses, effect=not call.results, **facts)
         for base, value in versions:

@@ -96,13 +96,18 @@ def leaves_of(result: Any) -> list[Any]:
 def with_slots(
     args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any], list[torch.Tensor]]:
-    """Return the arguments with slots in the places of their tensors, and those tensors."""
+    """Return the arguments with slots in the places of their tensors, and those tensors.
+
+    A generator is left out, since a kernel draws with the default one from the state it is given.
+    """
     operands: list[torch.Tensor] = []
 
     def template(arg: Any) -> Any:
         if isinstance(arg, torch.Tensor):
             operands.append(arg)
             return Slot(len(operands) - 1)
+        if isinstance(arg, torch.Generator):
+            return None
         is_nested = isinstance(arg, list | tuple) and any(isinstance(x, torch.Tensor) for x in arg)
         return _Operands(map(template, arg)) if is_nested else arg
 

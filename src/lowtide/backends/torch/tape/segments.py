@@ -116,7 +116,7 @@ class Segment:
             for tensor in changed:
                 self.disown(tensor)
             return operator(*args, **kwargs)
-        generator, state = options.pop("generator", None), None
+        generator, state = named.get("generator"), None
         device = torch.device(kwargs.get("device") or devices.device_of(operands))
         if table.may_draw(operator, named):
             state = generator.get_state() if generator else devices.random_state(device)
