@@ -78,6 +78,15 @@ class Rehearsal:
             call()
 
 
+def draws_refused() -> AbstractContextManager[None]:
+    """Make this thread's draws raise NotImplementedError, since a trace would freeze them."""
+
+    def refuse(*_: Any) -> None:
+        raise NotImplementedError("it draws from the generator of Python or of NumPy")
+
+    return _hooked(refuse)
+
+
 class Draws:
     """What one run of a block drew, to be served to its later runs.
 

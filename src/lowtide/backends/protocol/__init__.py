@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from lowtide.backends.protocol.blocks import Blocks, Planning
 from lowtide.backends.protocol.device import Device
-from lowtide.backends.protocol.eager import Eager
+from lowtide.backends.protocol.eager import Eager, Tracer
 from lowtide.backends.protocol.input_gradients import InputGradients
 from lowtide.backends.protocol.loops import Chooser, Loops
 from lowtide.backends.protocol.steps import (
@@ -66,6 +66,7 @@ __all__ = [
     "Tensor",
     "Trace",
     "Traceable",
+    "Tracer",
 ]
 
 Ability = TypeVar("Ability")

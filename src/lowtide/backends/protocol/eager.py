@@ -1,10 +1,24 @@
 """The ability to plan code whose users expect its Python to run at every step."""
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from lowtide.backends.protocol.steps import Call, Trace
+from lowtide.backends.protocol.steps import Call, Tensor, Trace
 from lowtide.structure import Opened
+
+
+class Tracer(Protocol):
+    """Stands in for what a library does in Python with a tensor's value, which a trace lacks."""
+
+    def generator(self, seed: Tensor) -> Any:
+        """Return a generator of the framework's that is seeded with a traced integer."""
+
+    def only_if(self, flag: Tensor) -> AbstractContextManager[None]:
+        """Make a block's effects depend on a traced flag. Its results are computed in any case."""
+
+    def untraced(self, fn: Callable[[], Any]) -> Any:
+        """Run `fn` now and for real, as is needed to make a variable."""
 
 
 class Eager(Protocol):
@@ -21,6 +35,9 @@ class Eager(Protocol):
 
     def count_state(self, value: Any) -> None:
         """If it is an optimizer, count its state as part of the step that is being traced."""
+
+    def tracer(self) -> Tracer | None:
+        """Return the tracer of the trace that this thread is making, if there is one."""
 
     def trace_with_gradient(self, fn: Callable[..., Any], call: Call) -> Trace:
         """Trace a forward pass and a backward pass from its results, as under a user's tape."""

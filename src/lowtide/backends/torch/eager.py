@@ -6,11 +6,16 @@ import torch
 
 from lowtide.backends.torch.arguments import key_of, opened
 from lowtide.backends.torch.capture import session
+from lowtide.backends.torch.capture.tracer import Tracer
 from lowtide.backends.torch.tape.example import ExampleTrace as trace_with_gradient
 
-__all__ = ["count_state", "key_of", "opened", "trace_with_gradient"]
+__all__ = ["count_state", "key_of", "opened", "trace_with_gradient", "tracer"]
 
 
 def count_state(value: Any) -> None:
     if isinstance(value, torch.optim.Optimizer) and (recorder := session.active.get()):
         recorder.optimizers.state_of(value)
+
+
+def tracer() -> Tracer | None:
+    return Tracer(recorder) if (recorder := session.active.get()) else None

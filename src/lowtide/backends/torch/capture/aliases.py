@@ -58,6 +58,11 @@ class Aliases:
     def unbind(self, tensor: torch.Tensor) -> None:
         self._known.pop(id(tensor), None)
 
+    def intermediates(self) -> dict[Alias, int]:
+        """Return the value of each owner that is no input."""
+        known = (alias for alias, _ in self._known.values())
+        return {each: each.value for each in known if each.parent is None and each.input is None}
+
     @property
     def needed_again(self) -> Collection[int]:
         """The inputs that operations read as they are, and not from a copy."""

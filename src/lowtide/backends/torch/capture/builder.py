@@ -44,6 +44,8 @@ class Builder:
         """Of the operations that are added now."""
         self.late: tuple[int, ...] = ()
         """Values that effects have to wait for."""
+        self.conditions: tuple[int, ...] = ()
+        """Flags without which the effects that are added now do not happen."""
         self._kernels: list[Kernel] = []
         self._strides: dict[int, tuple[int, ...]] = {}
 
@@ -71,7 +73,10 @@ class Builder:
         """Add an operation, and return its index. `facts` are further fields of `Op`."""
         if len(self.ops) >= MOST_OPERATIONS:
             raise NotImplementedError(f"it has more than {MOST_OPERATIONS:,} operations")
-        given = (*inputs, *self.late) if facts.get("effect") else tuple(inputs)
+        given = tuple(inputs)
+        if facts.get("effect"):
+            given += (*self.late, *self.conditions)
+            kernel = replace(kernel, conditions=len(self.conditions))
         op = Op(self.scope + name, given, tuple(outputs), source=len(self.ops), **facts)
         self.ops.append(replace(op, backward=self.is_backward))
         self._kernels.append(kernel)

@@ -87,6 +87,8 @@ def _likelihood(
 
 def _one_by_one(operator: Operator, args: Any, kwargs: Any) -> list[Any] | None:
     """Give each tensor of a list a call of its own, so that none has to wait for the others."""
-    rows = [[[x[i]] if isinstance(x, list | tuple) else x for x in args] for i in range(len(args[0]))]
+    rows = [
+        [[x[i]] if isinstance(x, list | tuple) else x for x in args] for i in range(len(args[0]))
+    ]
     results = [operator(*row, **kwargs) for row in rows]
     return None if results[0] is None else [result for (result,) in results]

@@ -1,20 +1,18 @@
 """Runs the user's code under a recorder, and refuses what a graph would get wrong."""
 
-import pickle
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 
 from lowtide.backends.torch import private
 from lowtide.backends.torch.capture.leaves import Leaf
 from lowtide.backends.torch.capture.recorder import Recorder
 from lowtide.errors import LowtideError, TraceError
+from lowtide.runtime.generators import draws_refused
 from lowtide.runtime.patches import patched
 from lowtide.runtime.scopes import setting
 from lowtide.runtime.user_code import users_line
@@ -57,7 +55,7 @@ def recording(recorder: Recorder, keeps_leaves: bool = False) -> Iterator[list[t
             torch.clear_autocast_cache()
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-            stack.enter_context(_without_python_draws())
+            stack.enter_context(draws_refused())
             with setting(active, recorder), patched(hooks), recorder:
                 yield pairs
             for draws in recorder.draws.values():
@@ -134,15 +132,3 @@ def _refusal(reason: str) -> Callable[..., NoReturn]:
         raise NotImplementedError(reason)
 
     return refuse
-
-
-@contextmanager
-def _without_python_draws() -> Iterator[None]:
-    before = random.getstate(), np.random.get_state()
-    try:
-        yield
-        if pickle.dumps((random.getstate(), np.random.get_state())) != pickle.dumps(before):
-            raise NotImplementedError("it draws from the generator of Python or of NumPy")
-    finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])

@@ -47,9 +47,13 @@ class Kernel:
     """The same function with one more argument in front, which is the memory for its result."""
     reusable: tuple[int, ...] = ()
     """The operands that `into` may be given."""
+    conditions: int = 0
+    """How many of its last operands are flags, all of which must be true for it to run."""
 
     def run(self, operands: Sequence[Any], spent: Collection[int] = ()) -> list[Any]:
         """Return the results. The operands at the places `spent` may be overwritten."""
+        if self.conditions and not all(operands[-self.conditions :]):
+            return []
         if self.draws_on is None:
             return self._results(operands, spent)
         device = self.draws_on
