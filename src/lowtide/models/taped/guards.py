@@ -23,12 +23,17 @@ import numpy as np
 from lowtide import structure
 from lowtide.backends.protocol import Eager
 from lowtide.models import kinds
-from lowtide.models.keras.private import BOOKKEEPING, is_private_table
+from lowtide.models.keras.private import BOOKKEEPING, is_private_table, stored_value
 from lowtide.runtime.cache_keys import ByIdentity, static_key
 from lowtide.runtime.user_code import is_users
 
 PLAIN = (bool, int, float, complex, str, type(None))
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+# Keras calls these of the user's methods from its own code, which guards do not read.
+_OVERRIDDEN = (
+    *("call", "compute_loss", "compute_metrics", "train_step"),
+    *("result", "update_state", "update_step"),
+)
 _TABLES = (dict, OrderedDict)
 _LONGEST_CONTAINER = 1024
 _COMPARED_ELEMENTS = 2**16
@@ -106,7 +111,7 @@ class Guards:
             self._visit_definitions(target)
         elif isinstance(target, ContextVar):
             self._note(target.get(None), None)
-        elif hasattr(target, "__dict__") and (is_owner or _is_users_object(target)):
+        elif hasattr(target, "__dict__") and (is_owner or self._is_followed(target)):
             self.key.append(ByIdentity(target))
             self._visit_object(target, "__call__", is_private_table)
         elif isinstance(target, set | frozenset | deque):
@@ -130,6 +135,10 @@ class Guards:
                     if (index, name) not in done:
                         done.add((index, name))
                         self._note(entries[name], Place(namespace, name) if namespace else None)
+
+    def _is_followed(self, target: Any) -> bool:
+        """Whether all of an object counts. An eager trace holds on to an optimizer's variables."""
+        return _is_users_object(target) or bool(self.eager and hasattr(type(target), "get_config"))
 
     def _is_frameworks(self, target: Any) -> bool:
         """Note an object that the framework has a key for, and say whether it is one."""
@@ -210,6 +219,8 @@ class Guards:
                 self.key.append(pickle.dumps(leaf))  # a call that draws from it is traced anew
             elif hasattr(type(leaf), "assign") and hasattr(leaf, "trainable"):
                 self.key.append((id(leaf), leaf.trainable))
+                if self.eager:
+                    self._is_frameworks(stored_value(leaf))
             else:
                 self.visit(leaf)
         if holds_tensors and place:
@@ -220,7 +231,7 @@ def guards_for(
     fn: Any, arguments: Any, is_tensor: Callable[[Any], bool], eager: Eager | None = None
 ) -> Guards:
     """Find all that calling `fn` with these arguments depends on."""
-    guards = Guards(is_tensor, eager)
+    guards = Guards(is_tensor, eager, _mentioned=set(_OVERRIDDEN if eager else ()))
     guards.visit(fn, is_owner=True)
     for leaf in guards.flatten(arguments)[0]:
         guards.visit(leaf)
