@@ -5,7 +5,6 @@ from typing import Any
 from lowtide.models.keras import private
 from lowtide.models.keras.detect import is_layer, is_model, weight_bytes
 from lowtide.models.keras.hooks import calls_wrapped, twin
-from lowtide.models.keras.private import is_private_table as is_bookkeeping
 from lowtide.models.protocol import OptimizerState
 
 __all__ = [
@@ -33,6 +32,10 @@ def name(layer: Any) -> str:
 
 def names(layer: Any) -> dict[int, str]:
     return {id(each): name(each) for each in descendants(layer)}
+
+
+def is_bookkeeping(name: str, value: Any) -> bool:
+    return name in private.LOOP_STATE or private.is_private_table(name, value)
 
 
 def children(layer: Any) -> list[Any]:

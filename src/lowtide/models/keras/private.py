@@ -74,6 +74,11 @@ BOOKKEEPING = frozenset(
 )
 """Attributes of a layer that change between calls without changing what a call computes."""
 
+LOOP_STATE = frozenset(
+    {"history", "predict_function", "test_function", "train_function", "_eval_epoch_iterator"}
+)
+"""Attributes of a model that `fit` and its like replace, and that Keras's steps do not read."""
+
 TRAINABLE = "_trainable"
 """The attribute behind `trainable`, whose setter would pass the value on to all a layer holds."""
 
@@ -307,6 +312,11 @@ def is_optimizer_built(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "built", getattr(optimizer, "_built", False)))
 
 
+def build_for(model: Any, data: Any) -> None:
+    """Build the loss, the metrics and the optimizer of Keras 3 for a batch, as `fit` does."""
+    model._symbolic_build(data_batch=data)
+
+
 def optimizer_name(optimizer: Any) -> str:
     return str(getattr(optimizer, "name", None) or getattr(optimizer, "_name", ""))
 
@@ -376,7 +386,7 @@ def jax_batch(model: Any, data: Any) -> Any:
 
 def jax_state(model: Any, data: Any) -> Any:
     """Build the optimizer and the metrics as `fit` does, and return the state that a step takes."""
-    model._symbolic_build(data_batch=data)
+    build_for(model, data)
     return model._get_jax_state(**dict.fromkeys(_JAX_STATE, True))
 
 
@@ -385,6 +395,59 @@ def set_jax_state(model: Any, state: Any) -> None:
     model._jax_state = dict(zip(_JAX_STATE, state, strict=True))
     sync = getattr(model, "state_sync", None) or model.jax_state_sync  # 3.15 has the latter
     sync()
+
+
+# Keras on PyTorch
+
+Site = tuple[Any, str]
+"""A module or a class, and the name of a function in it."""
+
+
+class TorchSites(NamedTuple):
+    """The functions of Keras that cannot be traced as they are."""
+
+    generator: Site
+    """Makes a torch.Generator from the number in a seed tensor."""
+    conds: list[Site]
+    builders: list[Site]
+    """They make variables, and may draw the seeds of initializers."""
+
+
+def torch_sites() -> TorchSites | None:
+    """Return None unless Keras is imported and runs on PyTorch."""
+    keras = sys.modules.get("keras")
+    if keras is None or keras.backend.backend() != "torch":
+        return None
+    # Older versions have no package `ops`, and export `cond` from the backend itself.
+    homes = map(
+        _keras_3, ("backend.torch.ops", "backend.torch.ops.core", "backend.torch.core", "backend")
+    )
+    return TorchSites(
+        generator=(_keras_3("backend.torch.random"), "torch_seed_generator"),
+        conds=[(home, "cond") for home in homes if hasattr(home, "cond")],
+        builders=[
+            (_keras_3("backend.common.variables").Variable, "__init__"),
+            (_keras_3("random.seed_generator"), "global_seed_generator"),
+            (keras.layers.Layer, "_maybe_build"),
+        ],
+    )
+
+
+def torch_seed(seed: Any) -> Any:
+    """Draw from a seed of Keras's, and return as a tensor what it would seed a generator with."""
+    first, second = _keras_3("random.seed_generator").draw_seed(seed)
+    return (first + second).long() & 0xFFFFFFFF
+
+
+def is_symbolic_run() -> bool:
+    """Return whether Keras on PyTorch is working out shapes, with tensors that have no values."""
+    return bool(_thread_state("torch_device") == "meta")
+
+
+def distribute_on_torch(model: Any) -> None:
+    """Wrap a model in DistributedDataParallel where Keras's own train function would."""
+    if initialize := getattr(model, "_initialize_ddp", None):
+        initialize()
 
 
 # Recurrent layers

@@ -1,15 +1,17 @@
 """Joins a call's arguments and its guards into one call of tensors, which a trace can serve."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lowtide import structure
 from lowtide.backends.protocol import Backend, Call, Steps, Tensor
 from lowtide.errors import TraceError
-from lowtide.models.keras import call_state
+from lowtide.models.keras import call_state, torch_tracing
 from lowtide.models.taped.guards import Guards
-from lowtide.models.taped.side_effects import Recording, record
+from lowtide.models.taped.side_effects import Recording, changes_refused, record
 
 _MOST_FAILURES = 8
 
@@ -60,9 +62,12 @@ def recorded(
 ) -> Recording:
     """Call `fn` with what a guarded call has rebuilt, and return all that it leaves behind."""
     before, outline = guards.flatten((args, kwargs))
+    watch = partial(changes_refused, guards)
 
     def run() -> Any:
-        result = fn(*args, **kwargs)
+        tracer = guards.eager.tracer() if guards.eager else None
+        with torch_tracing.traceable(tracer, watch) if tracer else nullcontext():
+            result = fn(*args, **kwargs)
         if guards.eager:  # it has worked on copies, where its caller expects to see the change
             after, changed = guards.flatten((args, kwargs))
             if changed != outline or list(map(id, after)) != list(map(id, before)):

@@ -1,7 +1,7 @@
 """What a traced call does to Python state. It is done again on every call that the trace serves."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -84,12 +84,25 @@ def replay(recording: Recording, guards: Guards) -> Any:
     return recording.result
 
 
+@contextmanager
+def changes_refused(guards: Guards) -> Iterator[None]:
+    """Raise if a branch changes Python's state, which would happen even when it is not taken."""
+    snapshots = [_Snapshot(place) for place in guards.places]
+    with AddedLosses().taken() as added:
+        yield
+    if added or any(each.is_changed() for each in snapshots):
+        raise NotImplementedError("a branch in it changes a Python value, or adds a loss")
+
+
 class _Snapshot:
     """The value of a place, and the contents of that if it is a list or a dict."""
 
     def __init__(self, place: Place) -> None:
         self.place, self.value = place, place.get()
         self._leaves, self._outline = structure.flatten(self.value)
+
+    def is_changed(self) -> bool:
+        return self.place.get() is not self.value or self.is_edited()
 
     def is_edited(self) -> bool:
         if not _is_mutable(self.value):
@@ -125,9 +138,9 @@ def _take_changes(guards: Guards, snapshots: list[_Snapshot], has_failed: bool) 
     changes = _Changes(assigned={}, edited={})
     undone = []
     for index, snapshot in enumerate(snapshots):
-        value = snapshot.place.get()
-        if value is snapshot.value and not snapshot.is_edited():
+        if not snapshot.is_changed():
             continue
+        value = snapshot.place.get()
         leaves, outline = guards.flatten(value)
         is_symbolic = any(map(guards.is_tensor, leaves))
         if is_symbolic or all(isinstance(leaf, PLAIN) for leaf in leaves):

@@ -4,10 +4,10 @@ from typing import Any
 
 from lowtide.errors import UnsupportedError
 from lowtide.models.keras import detect
-from lowtide.models.trainers import on_jax, on_tensorflow
+from lowtide.models.trainers import on_jax, on_tensorflow, on_torch
 from lowtide.models.trainers.protocol import Trainer
 
-TRAINERS: dict[str, Trainer] = {"tensorflow": on_tensorflow, "jax": on_jax}
+TRAINERS: dict[str, Trainer] = {"tensorflow": on_tensorflow, "jax": on_jax, "torch": on_torch}
 """By the name that `keras.backend.backend()` returns."""
 
 
@@ -22,7 +22,7 @@ def trainer_for(model: Any) -> Trainer:
     if name not in TRAINERS:
         raise UnsupportedError(
             f"Keras runs on {name} here, and lowtide can limit models only on "
-            "TensorFlow and JAX. Set KERAS_BACKEND to one of those before importing Keras."
+            "TensorFlow, JAX and PyTorch. Set KERAS_BACKEND to one of those before importing Keras."
         )
     TRAINERS[name].check_supported(model)
     return TRAINERS[name]
