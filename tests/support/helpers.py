@@ -85,7 +85,7 @@ def assert_same(actual, expected, tolerance=1e-4):
         if got is None or wanted is None:
             assert got is wanted, path
             continue
-        got, wanted = np.asarray(got), np.asarray(wanted)
+        got, wanted = fw.as_numpy(got), fw.as_numpy(wanted)
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), path
         if "float" not in wanted.dtype.name:
             np.testing.assert_array_equal(got, wanted, err_msg=path)

@@ -15,7 +15,7 @@ exp, argmax, transpose, relu = jnp.exp, jnp.argmax, jnp.transpose, jax.nn.relu
 custom_gradient, stop_gradient = jax.custom_gradient, jax.lax.stop_gradient
 cast, shape, ones = keras.ops.cast, jnp.shape, jnp.ones
 rfft, irfft = jnp.fft.rfft, jnp.fft.irfft
-own_checkpoint, add_bias = jax.checkpoint, jnp.add
+own_checkpoint, add_bias, as_numpy = jax.checkpoint, jnp.add, np.asarray
 jit = traced = traced_as_written = jax.jit
 
 

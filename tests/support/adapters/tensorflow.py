@@ -1,5 +1,6 @@
 """The operations that tests need, in TensorFlow."""
 
+import numpy as np
 import tensorflow as tf
 
 TRAITS = {
@@ -21,7 +22,7 @@ custom_gradient, stop_gradient = tf.custom_gradient, tf.stop_gradient
 cast, shape, gather, ensure_shape = tf.cast, tf.shape, tf.gather, tf.ensure_shape
 rfft, irfft = tf.signal.rfft, tf.signal.irfft
 ones, traced = tf.ones, tf.function
-own_checkpoint, add_bias = tf.recompute_grad, tf.nn.bias_add
+own_checkpoint, add_bias, as_numpy = tf.recompute_grad, tf.nn.bias_add, np.asarray
 
 
 def as_usual(step):

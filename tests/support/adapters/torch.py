@@ -23,6 +23,10 @@ def constant(value, dtype=None):
     return cast(tensor, dtype) if dtype else tensor
 
 
+def as_numpy(x):
+    return keras.ops.convert_to_numpy(x) if torch.is_tensor(x) else np.asarray(x)
+
+
 def shape(x):
     return x.shape
 
