@@ -113,7 +113,7 @@ def graph_runner(layer: Any) -> Any:
 
     For a Sequential model it is a hidden one.
     """
-    model = vars(layer).get("_functional") or layer
+    model = getattr(layer, "_functional", None) or layer
     return model if hasattr(model, "_run_through_graph") else None
 
 
