@@ -105,17 +105,17 @@ def with_slots(
     A generator is left out, since a kernel draws with the default one from the state it is given.
     """
     operands: list[torch.Tensor] = []
+    template = tuple(_slotted(arg, operands) for arg in args)
+    return template, {name: _slotted(arg, operands) for name, arg in kwargs.items()}, operands
 
-    def template(arg: Any) -> Any:
-        if isinstance(arg, torch.Tensor):
-            operands.append(arg)
-            return Slot(len(operands) - 1)
-        if isinstance(arg, torch.Generator):
-            return None
-        is_nested = isinstance(arg, list | tuple) and any(isinstance(x, torch.Tensor) for x in arg)
-        return _Operands(map(template, arg)) if is_nested else arg
 
-    return tuple(map(template, args)), {name: template(x) for name, x in kwargs.items()}, operands
+def _slotted(arg: Any, operands: list[torch.Tensor]) -> Any:
+    if isinstance(arg, torch.Tensor):
+        operands.append(arg)
+        return Slot(len(operands) - 1)
+    if isinstance(arg, list | tuple) and any(isinstance(x, torch.Tensor) for x in arg):
+        return _Operands(_slotted(item, operands) for item in arg)
+    return None if isinstance(arg, torch.Generator) else arg
 
 
 class _Operands(list[Any]):
