@@ -107,7 +107,14 @@ def test_second_order_through_a_whole_model(transform):
 
 
 @pytest.mark.parametrize(
-    "mode", ["graph", "run_eagerly", "jit_compile", "limited", "whole_limited"]
+    "mode",
+    [
+        "graph",
+        "run_eagerly",
+        pytest.param("jit_compile", marks=pytest.mark.needs("xla")),
+        "limited",
+        "whole_limited",
+    ],
 )
 @pytest.mark.sample
 def test_under_fit(library, mode):
@@ -230,7 +237,10 @@ def two_layers(x, w):
     [
         lowtide.checkpoint(two_layers),
         lowtide.checkpoint(two_layers, budget="min"),
-        lambda x, w: lowtide.scan(lambda h, _: (fw.tanh(h @ w), None), x, length=2)[0],
+        pytest.param(
+            lambda x, w: lowtide.scan(lambda h, _: (fw.tanh(h @ w), None), x, length=2)[0],
+            marks=pytest.mark.needs("loops"),
+        ),
     ],
     ids=["block", "planned block", "scan"],
 )

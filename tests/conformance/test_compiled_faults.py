@@ -1,4 +1,4 @@
-"""The known faults under XLA, with Keras's plain compiled step as the reference."""
+"""The known faults under XLA if the backend has it, with Keras's plain step as the reference."""
 
 from functools import partial
 
@@ -13,7 +13,7 @@ import lowtide
 
 pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
 
-INAPPLICABLE = {"stateful_random"}  # XLA ignores the seeds of stateful draws
+INAPPLICABLE = {"stateful_random"}  # it is TensorFlow's, and XLA ignores the seeds of such draws
 if not framework.has("unbounded_loops"):
     INAPPLICABLE.add("block_in_while_loop")
 
@@ -24,7 +24,7 @@ def train(case, prepare=unwrapped, wrap=unwrapped):
     record = keras.callbacks.LambdaCallback(on_batch_end=lambda i, logs: losses.append(dict(logs)))
     with case.seeded(keras):
         model = case.model(keras, wrap)
-        model.compile(case.optimizer(keras), "mse", jit_compile=True)
+        model.compile(case.optimizer(keras), "mse", jit_compile=framework.has("xla"))
         prepare(model).fit(x, y, len(x) // 3, shuffle=False, verbose=0, callbacks=[record])
     return {"losses": losses, **state(model)}
 
@@ -32,7 +32,10 @@ def train(case, prepare=unwrapped, wrap=unwrapped):
 @pytest.mark.parametrize(
     "case", [case for case in CASES if case.name not in INAPPLICABLE], ids=lambda case: case.name
 )
-@pytest.mark.parametrize("form", ["segments", "one_program", "forced_slices"])
+@pytest.mark.parametrize(
+    "form",
+    ["segments", pytest.param("one_program", marks=pytest.mark.needs("xla")), "forced_slices"],
+)
 @pytest.mark.sample(every=10)
 def test_known_fault(case, form, capsys, request):
     if form != "segments":
@@ -45,5 +48,6 @@ def test_known_fault(case, form, capsys, request):
         assert status_lines(capsys)
     else:
         assert_recomputed(capsys)
-    if framework.has("blocks") and form != "one_program":  # tapes have a file of their own
+    # TensorFlow's tapes have a file of their own.
+    if (framework.has("blocks") or framework.has("eager")) and form != "one_program":
         assert_same(train(case, wrap=lowtide.checkpoint), expected, case.tolerance)

@@ -1,4 +1,4 @@
-"""`limit` and `function` under XLA."""
+"""`limit` and `function` under XLA, if the backend has it."""
 
 import sys
 
@@ -16,7 +16,7 @@ measurable = pytest.mark.skipif(sys.platform != "linux", reason="may read the hi
 
 def model_with_state(**options):
     middle = keras.layers.BatchNormalization(), keras.layers.Dropout(0.3, seed=1, name="dropout")
-    return compiled(keras, *middle, depth=4, jit_compile=True, **options)
+    return compiled(keras, *middle, depth=4, jit_compile=fw.has("xla"), **options)
 
 
 def trained(model, rows=3 * ROWS):
@@ -91,8 +91,9 @@ def test_several_steps_at_a_time_and_a_shorter_last_batch(capsys):
     assert_recomputed(capsys)
 
 
+@pytest.mark.needs("loops")
 def test_micro_batches_of_uneven_size():
-    plain, sliced = (compiled(keras, depth=2, jit_compile=True) for _ in range(2))
+    plain, sliced = (compiled(keras, depth=2, jit_compile=fw.has("xla")) for _ in range(2))
     lowtide.limit(sliced, None, microbatch=1500)
     assert_same(trained(sliced), trained(plain))
 

@@ -97,7 +97,7 @@ def test_a_cut_that_saves_nothing_says_so():
 def test_cuts_survive_saving_and_need_no_lowtide(library, tmp_path):
     model = functional(library, lowtide.cut)
     model.save(tmp_path / "model.keras")
-    np.save(tmp_path / "result.npy", model(np.ones((2, FEATURES))))
+    np.save(tmp_path / "result.npy", fw.as_numpy(model(np.ones((2, FEATURES)))))
     copy = lowtide.limit(pickle.loads(pickle.dumps(model)), None)
     copy.compile(sgd(library), "mse")
     repeated = {row.name for row in lowtide.explain(copy, X, Y).layers if row.recomputed}
@@ -108,6 +108,7 @@ def test_cuts_survive_saving_and_need_no_lowtide(library, tmp_path):
         import numpy as np
         folder, library = sys.argv[1], importlib.import_module(sys.argv[2])
         model = library.models.load_model(f"{folder}/model.keras")
-        np.testing.assert_allclose(model(np.ones((2, 8))), np.load(f"{folder}/result.npy"), 1e-5)
+        result = model.predict_on_batch(np.ones((2, 8)))
+        np.testing.assert_allclose(result, np.load(f"{folder}/result.npy"), 1e-5)
     """
     run_python(script, tmp_path, library.__name__)

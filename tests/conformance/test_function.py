@@ -11,17 +11,17 @@ from helpers import (
     WIDTH,
     assert_recomputed,
     assert_same,
-    line_of,
     numbers,
     status_lines,
     unchanged,
+    untraceable_at,
 )
 
 import lowtide
 
 pytestmark = pytest.mark.rotates
 
-WEIGHT = np.random.default_rng(1).normal(0, WIDTH**-0.5, (WIDTH, WIDTH)).astype("float32")
+WEIGHT = numbers(WIDTH, WIDTH, seed=1) * WIDTH**-0.5
 
 
 def activations(rows=ROWS):
@@ -74,10 +74,11 @@ def test_new_python_values_count():
 
 def test_each_shape_is_traced_once():
     traced = []
+    note = traced.append  # which guards cannot see into, and so do not repeat
 
     @lowtide.function("min")
     def step(x):
-        traced.append(x.shape[0])
+        note(x.shape[0])
         return slope(x)
 
     for rows in (ROWS, ROWS // 2, 2 * ROWS) * 2:
@@ -144,9 +145,9 @@ def test_static_arguments_select_a_trace_for_any_number_of_shapes():
     planned = lowtide.function(step, backend=fw.BACKEND)
     for rows in range(1, 11):
         x = np.ones(rows, np.float32)
-        assert_same(planned(x, "sin", training=True, mask=None), fw.sin(x) * 2)
-    assert_same(planned(x, "sin", training=False, mask=None), fw.sin(x))
-    assert_same(planned(x, "tanh", training=False, mask=None), fw.tanh(x))
+        assert_same(planned(x, "sin", training=True, mask=None), np.sin(x) * 2)
+    assert_same(planned(x, "sin", training=False, mask=None), np.sin(x))
+    assert_same(planned(x, "tanh", training=False, mask=None), np.tanh(x))
 
 
 def test_the_minimum_that_an_error_names_is_the_smallest_budget_that_works(capsys):
@@ -205,6 +206,5 @@ def test_a_tensor_that_is_handed_to_numpy_is_named_by_its_line():
     def helper(x):
         return np.linalg.norm(x)
 
-    with pytest.raises(lowtide.TraceError) as caught:
+    with untraceable_at(helper, "norm"):
         lowtide.function(lambda x: helper(x) + 1)(activations())
-    assert f'{__file__}", line {line_of(helper, "norm")}' in str(caught.value)

@@ -5,6 +5,7 @@ import itertools
 import re
 import weakref
 
+import framework as fw
 import keras
 import numpy as np
 import pytest
@@ -17,12 +18,12 @@ from helpers import (
     compiled,
     fit,
     hidden,
-    line_of,
     same_as_plain,
     sgd,
     stack,
     state,
     status_lines,
+    untraceable_at,
 )
 from processes import run_python
 
@@ -299,7 +300,7 @@ def test_bad_options_leave_the_model_untouched(options, error, message):
 
 @pytest.mark.parametrize("entry", [lowtide.limit, lowtide.unlimit])
 def test_only_models_are_accepted(entry):
-    with pytest.raises(TypeError, match="Keras model, not Dense"):
+    with pytest.raises(TypeError, match="Keras model or a PyTorch module, not Dense"):
         entry(keras.layers.Dense(1))
 
 
@@ -319,16 +320,22 @@ def test_fit_without_compile_still_asks_for_it(library):
 
 def test_untraceable_code_is_named_by_its_line(library):
     def normalise(h):
-        return h / np.abs(np.asarray(h)).max() if before else h
+        return h / np.abs(np.asarray(fw.stop_gradient(h))).max() if before else h
 
     # A first step builds the loss, for which Keras on JAX traces the model by itself.
-    model, before = subclassed(library, normalise), None
-    model.train_on_batch(*batch(2))
+    def started():
+        model = subclassed(library, normalise)
+        model.train_on_batch(*batch(2))
+        return model
+
+    before = None
+    model, plain = started(), started()
     before = model.get_weights()
-    with pytest.raises(lowtide.TraceError) as caught:
+    with untraceable_at(normalise, "np.asarray"):
         fit(lowtide.limit(model, "min"))
-    assert f'{__file__}", line {line_of(normalise, "np.asarray")}' in str(caught.value)
-    assert_same(model.get_weights(), before, tolerance=0)
+    if fw.has("eager"):
+        fit(plain)
+    assert_same(model.get_weights(), plain.get_weights(), tolerance=0)
 
 
 @pytest.mark.sample

@@ -11,7 +11,7 @@ from lowtide.planning.barriers import Barrier
 from lowtide.planning.segments import Segmenter
 from lowtide.runtime.one_program import Stager
 
-pytestmark = pytest.mark.usefixtures("one_program")
+pytestmark = [pytest.mark.needs("xla"), pytest.mark.usefixtures("one_program")]
 
 
 @pytest.fixture

@@ -60,7 +60,16 @@ def run_in_loops(monkeypatch):
 
 @pytest.mark.sample
 @pytest.mark.parametrize("masks", ["in bits", "drawn again"])
-@pytest.mark.parametrize("form", ["uncompiled", "compiled", "one program"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "uncompiled",
+        *(
+            pytest.param(each, marks=pytest.mark.needs("xla"))
+            for each in ("compiled", "one program")
+        ),
+    ],
+)
 def test_masks_dropout_weights_and_ignored_labels_give_the_same_results(
     form, masks, request, run_in_loops
 ):

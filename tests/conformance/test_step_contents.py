@@ -47,7 +47,9 @@ def halve_gradient(x):
 
 
 def nested_calls(weight, x):
-    x = fw.own_checkpoint(fw.traced(lambda weight, x: dense(weight, x) * TABLE))(weight, x)
+    x = fw.own_checkpoint(fw.traced(lambda weight, x: dense(weight, x) * fw.constant(TABLE)))(
+        weight, x
+    )
     return fw.relu(halve_gradient(x)) + x
 
 
@@ -123,7 +125,8 @@ def test_nested_arguments_and_results(capsys):
 
     planned = lowtide.function(step, "min")
     inputs, shift = {"x": np.asarray(X), "scales": [np.float32(0.5)]}, fw.constant(1.0)
-    assert_same(planned(inputs, shift=shift), step(inputs, shift=shift))
+    expected = step({**inputs, "x": X}, shift=shift)
+    assert_same(planned(inputs, shift=shift), expected)
     assert_recomputed(capsys)
 
 
@@ -139,6 +142,7 @@ def test_a_batch_of_zero_rows_between_full_ones(capsys):
 
 
 @pytest.mark.costly
+@pytest.mark.needs("loops")
 def test_two_gradients_through_an_lstm(capsys):
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((4, FEATURES)), *hidden(keras), keras.layers.LSTM(2)])

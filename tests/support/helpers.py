@@ -145,6 +145,14 @@ def line_of(function, text):
     return first + next(index for index, line in enumerate(lines) if text in line)
 
 
+def untraceable_at(function, text):
+    """Expect a line to be blamed: by an error, or by a warning where the step then runs eagerly."""
+    line = re.escape(f'{function.__code__.co_filename}", line {line_of(function, text)}')
+    if fw.has("eager"):
+        return pytest.warns(lowtide.LowtideWarning, match=line)
+    return pytest.raises(lowtide.TraceError, match=line)
+
+
 def unchanged(fn):
     return fn
 

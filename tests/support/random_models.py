@@ -106,9 +106,9 @@ def _network(keras, rng, numbers):
     """Returns a model and a batch for it."""
     kind, width = rng.choice(["vector", "image", "sequence"]), rng.choice([16, 24, 32])
     blocks, floatx = _common_blocks(keras, rng, width), keras.config.floatx()
-    # TensorFlow's meter misses tensors under 256 KiB. On JAX the process's memory is the meter,
+    # TensorFlow's meter misses tensors under 256 KiB. Elsewhere the process's memory is the meter,
     # which is too noisy for steps of a few megabytes.
-    scale = 4 if keras.backend.backend() == "jax" else 1
+    scale = 1 if keras.backend.backend() == "tensorflow" else 4
     if kind == "vector":
         x = numbers.normal(size=(scale * rng.choice([8192, 10000, 12000]), 8)).astype(floatx)
     elif kind == "image":
@@ -201,11 +201,14 @@ class Trial:
 
 def _trained(model, data, start):
     """Return the results of a few steps from `start`, the bytes that each added, and warnings."""
+    import framework as fw
+
     import lowtide
 
     variables, losses, added = [*model.variables, *model.optimizer.variables], [], []
     for variable, value in zip(variables, start, strict=True):
         variable.assign(value)
+    fw.reseed()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(STEPS):
@@ -289,7 +292,7 @@ def _in_short(error):
 
 def _quiet_trial(seed, is_sliced):
     """Run a trial in a worker process."""
-    if os.environ["KERAS_BACKEND"] == "jax":
+    if os.environ["KERAS_BACKEND"] != "tensorflow":
         sys.modules["tensorflow"] = None  # or `measure` would have to be told whose memory counts
     import keras
 
@@ -310,7 +313,7 @@ def _quiet_trial(seed, is_sliced):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--backend", choices=["tensorflow", "jax"], default="tensorflow")
+    parser.add_argument("--backend", choices=["tensorflow", "jax", "torch"], default="tensorflow")
     parser.add_argument("--count", type=int, default=50)
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="the first")
     parser.add_argument("--together", type=int, default=1, help="how many share a process")

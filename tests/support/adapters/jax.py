@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-TRAITS = {"host_memory", "own_remat", "unbounded_loops"}
+TRAITS = {"host_memory", "own_remat", "unbounded_loops", "xla"}
 
 nest, constant, cond = keras.tree, jnp.asarray, jax.lax.cond
 sin, tanh, square, mean, total = jnp.sin, jnp.tanh, jnp.square, jnp.mean, jnp.sum
@@ -26,6 +26,10 @@ def as_usual(step):
 
 def same_noise(shape):
     return jax.random.uniform(jax.random.key(7), shape)
+
+
+def reseed():
+    """Do nothing, since Keras's layers draw only from variables of their own."""
 
 
 def next_draw():

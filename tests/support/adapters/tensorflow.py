@@ -12,6 +12,7 @@ TRAITS = {
     "stateful_random",
     "strings",
     "tf_keras",
+    "xla",
 }
 
 nest, constant, cond = tf.nest, tf.constant, tf.cond
@@ -40,6 +41,10 @@ def traced_as_written(fn):
 
 def same_noise(shape):
     return tf.random.stateless_uniform(shape, (7, 0))
+
+
+def reseed():
+    """Do nothing, since Keras's layers draw only from variables of their own."""
 
 
 def next_draw():

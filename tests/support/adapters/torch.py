@@ -5,7 +5,7 @@ import numpy as np
 import torch
 import torch.utils.checkpoint
 
-TRAITS = {"float64", "nested_metrics", "stateful_random"}
+TRAITS = {"float64", "nested_metrics", "stateful_random", "unbounded_loops"}
 
 nest, cast, ones = keras.tree, keras.ops.cast, torch.ones
 sin, tanh, square, sqrt, exp = torch.sin, torch.tanh, torch.square, torch.sqrt, torch.exp
@@ -68,6 +68,11 @@ def same_noise(shape):
     with torch.random.fork_rng():
         torch.manual_seed(7)
         return torch.rand(tuple(shape))
+
+
+def reseed():
+    """Restart the stream that Keras's unseeded dropout draws from."""
+    torch.manual_seed(0)
 
 
 def next_draw():
