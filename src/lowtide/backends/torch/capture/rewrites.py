@@ -22,7 +22,7 @@ def rewritten(operator: Operator, args: Any, kwargs: Any, record: Callable[..., 
     `record` calls the operator itself, without this rewriting.
     """
     name = private.name_of(operator)
-    if operator is aten.nll_loss_forward.default:
+    if operator in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
         return _likelihood(record, *args, **kwargs)
     if operator is aten.native_batch_norm.default and _is_worth_splitting(*args):
         return _batch_norm(*args)
@@ -76,7 +76,7 @@ def _likelihood(
     record: Callable[..., Any], scores: Any, labels: Any, weights: Any, reduction: int, ignored: int
 ) -> Any:
     """Count the labels apart from the loss, so that its gradient need not wait for all slices."""
-    if scores.dim() != 2 or (reduction == _MEAN and scores.element_size() < 4):
+    if scores.dim() < 2 or (reduction == _MEAN and scores.element_size() < 4):
         return NotImplemented  # a sum in half precision might overflow
     counted = aten.ne.Scalar(labels, ignored)
     if weights is not None:

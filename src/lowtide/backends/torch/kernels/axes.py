@@ -17,7 +17,7 @@ _COMBINE: dict[str, Combine] = {
     "amin": "min",
     "all": "min",
 }
-_NO_REDUCTION, _MEAN = 0, 1
+_MEAN = 1
 _ROWS = "abcdefgh"
 
 
@@ -132,14 +132,13 @@ def _convolution(call: Called) -> Axes | None:
 
 def _likelihood(call: Called) -> Axes | None:
     """Label the negative log-likelihood, whose mean the recorder has turned into a sum."""
-    is_each = call.named["reduction"] == _NO_REDUCTION
-    if call.named["self"].dim() != 2:
+    scores, is_forward = call.named["self"], call.name.endswith("forward")
+    if scores.dim() < 2 or (is_forward and call.named["reduction"] == _MEAN):
         return None
-    if call.name == "nll_loss_backward":
-        return _by_rows(call, 1, ["self", "target", *(["grad_output"] if is_each else [])], made=1)
-    if call.named["reduction"] == _MEAN:
-        return None
-    return _by_rows(call, 1, ["self", "target"], made=int(is_each))
+    rows = _ROWS[: scores.dim() - 1]
+    by_rank = {0: "", len(rows): rows, len(rows) + 1: rows[0] + WHOLE + rows[1:]}
+    inputs = (WHOLE if x is call.named["weight"] else by_rank[x.dim()] for x in call.operands)
+    return Axes(tuple(inputs), tuple(by_rank[x.dim()] for x in call.results))
 
 
 def _embedding(call: Called) -> Axes | None:
@@ -173,6 +172,7 @@ _RULES: dict[str, _Rule] = {
     **_each("native_layer_norm native_layer_norm_backward", _layer_norm),
     **_each("convolution convolution_backward", _convolution),
     **_each("nll_loss_forward nll_loss_backward", _likelihood),
+    **_each("nll_loss2d_forward nll_loss2d_backward", _likelihood),
     **_each("constant_pad_nd slice_backward", _padding),
     "embedding": _embedding,
 }

@@ -26,7 +26,7 @@ _KINDS = by_name(
         "reduce": "all amax amin any mean sum",
         "softmax": "_log_softmax _log_softmax_backward_data _safe_softmax _softmax",
         "concat": "cat",
-        "gather": "embedding gather index index_select nll_loss_forward",
+        "gather": "embedding gather index index_select nll_loss2d_forward nll_loss_forward",
         "product": "_cudnn_rnn mkldnn_rnn_layer mkldnn_rnn_layer_backward",
     }
 )
