@@ -9,13 +9,16 @@ from lowtide.structure import Opened
 
 
 class Tracer(Protocol):
-    """Stands in for what a library does in Python with a tensor's value, which a trace lacks."""
+    """What a library of layers needs of a running trace, in which tensors have no values."""
 
     def generator(self, seed: Tensor) -> Any:
         """Return a generator of the framework's that is seeded with a traced integer."""
 
     def only_if(self, flag: Tensor) -> AbstractContextManager[None]:
         """Make a block's effects depend on a traced flag. Its results are computed in any case."""
+
+    def scope(self, owner: Any, name: str) -> AbstractContextManager[None]:
+        """Name a block's operations after a layer or an optimizer."""
 
     def untraced(self, fn: Callable[[], Any]) -> Any:
         """Run `fn` now and for real, as is needed to make a variable."""

@@ -411,6 +411,8 @@ class TorchSites(NamedTuple):
     conds: list[Site]
     builders: list[Site]
     """They make variables, and may draw the seeds of initializers."""
+    named: list[Site]
+    """Methods whose operations a report lists under their object's name."""
 
 
 def torch_sites() -> TorchSites | None:
@@ -429,6 +431,10 @@ def torch_sites() -> TorchSites | None:
             (_keras_3("backend.common.variables").Variable, "__init__"),
             (_keras_3("random.seed_generator"), "global_seed_generator"),
             (keras.layers.Layer, "_maybe_build"),
+        ],
+        named=[
+            (keras.layers.Layer, "__call__"),
+            (_keras_3("optimizers.base_optimizer").BaseOptimizer, "apply"),
         ],
     )
 

@@ -15,7 +15,7 @@ Watch = Callable[[], AbstractContextManager[None]]
 
 
 def traceable(tracer: Tracer, watch: Watch) -> AbstractContextManager[None]:
-    """Hook Keras's seeds, its `cond` and its building of variables, inside a `with` block."""
+    """Hook Keras's seeds, its `cond`, its names and its building of variables, inside a `with` block."""
     sites = private.torch_sites()
     if sites is None:
         return patched([])
@@ -24,12 +24,20 @@ def traceable(tracer: Tracer, watch: Watch) -> AbstractContextManager[None]:
             (*sites.generator, partial(_generator, tracer)),
             *((*site, partial(_cond, tracer, watch)) for site in sites.conds),
             *((*site, partial(_untraced, tracer)) for site in sites.builders),
+            *((*site, partial(_named, tracer)) for site in sites.named),
         ]
     )
 
 
 def _generator(tracer: Tracer, plain: Callable[[Any], Any], seed: Any) -> Any:
     return plain(seed) if private.is_symbolic_run() else tracer.generator(private.torch_seed(seed))
+
+
+def _named(
+    tracer: Tracer, call: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    with tracer.scope(owner, owner.name):
+        return call(owner, *args, **kwargs)
 
 
 def _untraced(tracer: Tracer, build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

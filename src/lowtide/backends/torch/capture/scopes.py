@@ -25,12 +25,15 @@ class Scopes:
         return scope, False
 
     @contextmanager
-    def inside(self, module: torch.nn.Module) -> Iterator[None]:
+    def inside(self, module: Any, own_name: str = "") -> Iterator[None]:
         name, outer = type(module).__name__, ""
-        if caller := self._stack[-1] if self._stack else _caller():
+        if own_name:
+            name, outer = own_name, self._stack[-1][1] if self._stack else ""
+        elif caller := self._stack[-1] if self._stack else _caller():
             parent, outer = caller
             if id(parent) not in self._names:
-                self._names[id(parent)] = {id(each): path for path, each in parent.named_modules()}
+                paths = getattr(parent, "named_modules", tuple)()
+                self._names[id(parent)] = {id(each): path for path, each in paths}
             name = self._names[id(parent)].get(id(module), name)
         self._stack.append((module, f"{outer}{name}/" if name else outer))
         try:

@@ -1,7 +1,7 @@
 """The protocol for a tracer: what code may ask of the trace that it runs in."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import Context
 from typing import Any
 
@@ -35,6 +35,9 @@ class Tracer:
             raise NotImplementedError("a branch in it changes an earlier result in place")
         if states != self._states() or any(op.backward for op in builder.ops[start:]):
             raise NotImplementedError("a branch in it draws unseeded numbers, or takes a gradient")
+
+    def scope(self, owner: Any, name: str) -> AbstractContextManager[None]:
+        return self._recorder.scopes.inside(owner, name)
 
     def untraced(self, fn: Callable[[], Any]) -> Any:
         with private.modes_paused():
