@@ -113,8 +113,8 @@ class Segment:
         for tensor, segment in itertools.product(changed, (self, *earlier) if changed else ()):
             segment._copy_input(tensor)
         if not is_repeatable:
-            for tensor in changed:
-                self.disown(tensor)
+            for tensor in changed:  # later operators meet it as a new input
+                self._numbers.pop(tensor.untyped_storage(), None)
             return operator(*args, **kwargs)
         generator, state = named.get("generator"), None
         device = torch.device(kwargs.get("device") or devices.device_of(operands))
