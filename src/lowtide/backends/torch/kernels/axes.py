@@ -69,13 +69,14 @@ def _triangle(call: Called) -> Axes | None:
 
 def _along_dim(call: Called) -> Axes | None:
     ranks = tuple(tensor.dim() for tensor in call.operands)
-    return axes.along(ranks, _dims(call.named["dim"], ranks[0]))
+    found = axes.along(ranks, _dims(call.named["dim"], ranks[0]))
+    return found._replace(outputs=found.outputs * len(call.results))
 
 
 def _reduction(call: Called) -> Axes | None:
     rank, dims = call.operands[0].dim(), call.named.get("dim")
     reduced = tuple(range(rank)) if dims in (None, []) else _dims(dims, rank)
-    return axes.reduction(rank, reduced, bool(call.named.get("keepdim")), _COMBINE[call.name])
+    return axes.reduction(rank, reduced, bool(call.named.get("keepdim")), _COMBINE.get(call.name))
 
 
 def _gather(call: Called) -> Axes | None:
@@ -130,6 +131,11 @@ def _convolution(call: Called) -> Axes | None:
     return _by_rows(call, 1, ["grad_output", "input"], made=int(call.named["output_mask"][0]))
 
 
+def _by_planes(call: Called) -> Axes | None:
+    labels = _ROWS[: call.results[0].dim() - 2] + 2 * WHOLE
+    return Axes((labels,) * len(call.operands), (labels,) * len(call.results))
+
+
 def _likelihood(call: Called) -> Axes | None:
     """Label the negative log-likelihood, whose mean the recorder has turned into a sum."""
     scores, is_forward = call.named["self"], call.name.endswith("forward")
@@ -164,9 +170,10 @@ def _each(names: str, rule: _Rule) -> dict[str, _Rule]:
 
 _RULES: dict[str, _Rule] = {
     **_each("tril triu", _triangle),
-    **_each("_log_softmax _log_softmax_backward_data cat cumsum", _along_dim),
+    **_each("_log_softmax _log_softmax_backward_data cat cumsum sort topk", _along_dim),
     **_each("_safe_softmax _softmax _softmax_backward_data", _along_dim),
-    **_each(" ".join(_COMBINE), _reduction),
+    **_each(" ".join([*_COMBINE, "argmax argmin logsumexp"]), _reduction),
+    **_each("max_pool2d_with_indices max_pool2d_with_indices_backward", _by_planes),
     **_each("gather scatter scatter_add", _gather),
     **_each("addmm baddbmm bmm mm", _product),
     **_each("native_layer_norm native_layer_norm_backward", _layer_norm),
