@@ -50,6 +50,8 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         self.optimizers = Optimizers(self.builder, self.aliases, self.alias_of)
         self._fake_mode = private.fake_mode()
         self._fakes: dict[int, torch.Tensor] = {}
+        self._fills: dict[int, Kernel] = {}
+        """By a value whose elements are all the same, what makes one of them."""
 
     def add_input(self, like: torch.Tensor) -> tuple[int, torch.Tensor]:
         """Add an input that a real tensor stands for, and return it with a fake that does too."""
@@ -117,17 +119,21 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
     def _record(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator is aten.lift_fresh.default:
             return self._literal(args[0])
-        if rewrites.is_dropout_draw(operator, args) and kwargs.get("generator") is None:
-            return self._record(aten.copy_.default, (args[0], self._mask(*args)), {})
+        if rewrites.is_dropout_draw(operator, args):
+            return self._record(aten.copy_.default, (args[0], self._mask(*args, **kwargs)), {})
         if operator is aten.copy_.default and self._is_replaced_by(*args[:2]):
             return self._replace(*args[:2])
         if views.is_view(operator):
             return self._view(operator, args, kwargs)
         result = self._on_fakes(operator, args, kwargs)
+        if operator is aten.bernoulli.default and (one := self._fills.get(self.value_of(args[0]))):
+            mask = self._mask(result, *one.run(()), **kwargs)
+            return self._record(aten._to_copy.default, (mask,), {"dtype": result.dtype})
         if fill := rewrites.filler(operator, args, kwargs):
             kernel = Kernel(fill, (tuple(result.shape), rewrites.Layout(result)), size_at=0)
             made, labels = [self._own(result)], axes.filled(result.dim())
             self.builder.add("full", kernel, (), made, kind="elementwise", axes=labels)
+            self._fills[made[0]] = kernel.resized(())
             return result
         return self._compute(operator, args, kwargs, result)
 
@@ -174,14 +180,15 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         self.builder.add("tensor", Kernel(real.clone().clone), (), [self._own(fake)], kind="copy")
         return fake
 
-    def _mask(self, like: torch.Tensor, chance: float = 0.5) -> torch.Tensor:
+    def _mask(self, like: torch.Tensor, chance: Any = 0.5, generator: Any = None) -> torch.Tensor:
         """Record dropout's draw as one of booleans, which take a quarter of the memory to keep."""
         with self._fake_mode:
             mask = rewrites.Layout(like).empty(tuple(like.shape), torch.bool)
         args, draws = (tuple(like.shape), rewrites.Layout(like), chance), self._draws(like.device)
         kernel = Kernel(rewrites.drawn_mask, args, draws_on=like.device)
-        scratch = _DRAW_BYTES * like.numel() if devices.is_host(like.device) else 0
-        given, made = [draws.state()], [self._own(mask), draws.advance()]
+        has_integers = devices.is_host(like.device) and not torch.is_tensor(chance)
+        scratch = _DRAW_BYTES * like.numel() if has_integers else 0
+        given, made = [draws.state(generator)], [self._own(mask), draws.advance(generator)]
         work = Work(traffic=2 * scratch)
         self.builder.add(
             "bernoulli", kernel, given, made, kind="random", work=work, scratch=scratch

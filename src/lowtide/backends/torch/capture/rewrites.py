@@ -54,7 +54,7 @@ def is_dropout_draw(operator: Operator, args: Any) -> bool:
     return operator is aten.bernoulli_.float and args[0].dtype not in (torch.bool, torch.float64)
 
 
-def drawn_mask(shape: tuple[int, ...], layout: "Layout", chance: float) -> torch.Tensor:
+def drawn_mask(shape: tuple[int, ...], layout: "Layout", chance: Any) -> torch.Tensor:
     return layout.empty(shape, torch.bool).bernoulli_(chance)
 
 
