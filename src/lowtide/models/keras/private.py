@@ -408,6 +408,8 @@ class TorchSites(NamedTuple):
 
     generator: Site
     """Makes a torch.Generator from the number in a seed tensor."""
+    rewording: Site
+    """Says whether an error in a layer is replaced by one that lists the call's arguments."""
     conds: list[Site]
     builders: list[Site]
     """They make variables, and may draw the seeds of initializers."""
@@ -426,6 +428,7 @@ def torch_sites() -> TorchSites | None:
     )
     return TorchSites(
         generator=(_keras_3("backend.torch.random"), "torch_seed_generator"),
+        rewording=(_keras_3("utils.traceback_utils"), "is_traceback_filtering_enabled"),
         conds=[(home, "cond") for home in homes if hasattr(home, "cond")],
         builders=[
             (_keras_3("backend.common.variables").Variable, "__init__"),

@@ -22,6 +22,7 @@ def traceable(tracer: Tracer, watch: Watch) -> AbstractContextManager[None]:
     return patched(
         [
             (*sites.generator, partial(_generator, tracer)),
+            (*sites.rewording, lambda _: False),  # or a refusal's reason would be hidden
             *((*site, partial(_cond, tracer, watch)) for site in sites.conds),
             *((*site, partial(_untraced, tracer)) for site in sites.builders),
             *((*site, partial(_named, tracer)) for site in sites.named),
