@@ -12,7 +12,7 @@ from lowtide.graph.passes.slicing import SMALLEST_BYTES
 
 aten = torch.ops.aten
 
-_MEAN, _SUM = 1, 2
+_EACH, _MEAN, _SUM = 0, 1, 2
 _FILLS = {"empty": None, "zeros": 0, "ones": 1}
 
 
@@ -79,10 +79,14 @@ def _likelihood(
     if scores.dim() < 2 or (reduction == _MEAN and scores.element_size() < 4):
         return NotImplemented  # a sum in half precision might overflow
     counted = aten.ne.Scalar(labels, ignored)
+    skipped = aten.logical_not.default(counted)
+    known = aten.masked_fill.Scalar(labels, skipped, 0)
     if weights is not None:
-        known = aten.masked_fill.Scalar(labels, aten.logical_not.default(counted), 0)
         counted = aten.mul.Tensor(aten.index.Tensor(weights, [known]), counted)
     total = aten.sum.default(counted, dtype=scores.dtype)
+    if reduction == _EACH and weights is None:  # the kernel's count would rule out cropped slices
+        picked = aten.squeeze.dim(aten.gather.default(scores, 1, known.unsqueeze(1)), 1)
+        return aten.masked_fill.Scalar(aten.neg.default(picked), skipped, 0), total
     if reduction != _MEAN:
         return record(scores, labels, weights, reduction, ignored)[0], total
     return aten.div.Tensor(record(scores, labels, weights, _SUM, ignored)[0], total), total
