@@ -16,6 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Gradients do not exist")
 INAPPLICABLE = {"stateful_random"}  # it is TensorFlow's, and XLA ignores the seeds of such draws
 if not framework.has("unbounded_loops"):
     INAPPLICABLE.add("block_in_while_loop")
+if framework.has("eager"):  # plain autograd refuses a change to a variable that it has saved
+    INAPPLICABLE.add("variable_read_then_written")
 
 
 def train(case, prepare=unwrapped, wrap=unwrapped):
@@ -30,7 +32,12 @@ def train(case, prepare=unwrapped, wrap=unwrapped):
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if case.name not in INAPPLICABLE], ids=lambda case: case.name
+    "case",
+    [
+        pytest.param(case, id=case.name, marks=pytest.mark.needs(*case.needs))
+        for case in CASES
+        if case.name not in INAPPLICABLE
+    ],
 )
 @pytest.mark.parametrize(
     "form",

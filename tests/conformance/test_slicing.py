@@ -59,7 +59,9 @@ def run_in_loops(monkeypatch):
 
 
 @pytest.mark.sample
-@pytest.mark.parametrize("masks", ["in bits", "drawn again"])
+@pytest.mark.parametrize(
+    "masks", ["in bits", pytest.param("drawn again", marks=pytest.mark.needs("sliced_draws"))]
+)
 @pytest.mark.parametrize(
     "form",
     [
@@ -77,10 +79,11 @@ def test_masks_dropout_weights_and_ignored_labels_give_the_same_results(
         request.getfixturevalue("one_program")
     options = {"jit_compile": form != "uncompiled" or fw.BACKEND == "jax", "metrics": ["accuracy"]}
     expected = trained(language_model(keras, **options))
-    budget = "15%" if masks == "in bits" else "min"
+    budget = "15%" if masks == "in bits" and fw.has("sliced_draws") else "min"
     model = lowtide.limit(language_model(keras, **options), budget)
     assert_same(trained(model), expected, 1e-5)
-    assert {"product", "random"} <= run_in_loops
+    assert "product" in run_in_loops
+    assert ("random" in run_in_loops) == fw.has("sliced_draws")
     assert ("unpack" in run_in_loops) == (masks == "in bits")
 
 
@@ -108,7 +111,8 @@ def test_the_report_names_layers_axes_and_counts_and_the_budget_holds():
     assert report.peak == report.minimum
     described = {(each.layer, each.backward): each for each in report.sliced}
     scores, logits = described["attention", False], described["head", True]
-    assert (scores.shape, scores.axis) == ((2, HEADS, LENGTH, LENGTH), 2)
+    rows = (2, HEADS) if fw.has("xla") else (2 * HEADS,)  # as the product has them
+    assert (scores.shape, scores.axis) == ((*rows, LENGTH, LENGTH), len(rows))
     assert (logits.shape, logits.axis) == ((2, LENGTH, WORDS), 1)
     assert re.search(rf"head +backward +2 x 301 x 1024 .* 1 +{logits.slices}\n", str(report))
     assert json.loads(report.to_json())["sliced"][0]["slices"] == report.sliced[0].slices

@@ -46,6 +46,8 @@ class Case:
     policy: str = "float64" if fw.has("float64") else "float32"
     built: bool = True
     """False if the first training step has to create the weights."""
+    needs: tuple = ()
+    """The abilities without which no budget can be planned for it."""
 
     @property
     def name(self):
@@ -251,7 +253,7 @@ def mask_leaves_block(keras, wrap):
     return _around(keras, wrap, block, keras.layers.Identity())
 
 
-@case()
+@case(needs=("loops",))
 def stateful_rnn(keras, wrap):
     rnn = keras.layers.SimpleRNN(WIDTH, stateful=True, return_sequences=True)
     fixed = _layer(keras, lambda self, h: fw.ensure_shape(h, (ROWS, STEPS, WIDTH)))
@@ -402,12 +404,12 @@ def gradient_penalty(keras, wrap):
     return _network(keras, middle, block=_sandwich(keras))
 
 
-@case()
+@case(needs=("loops",))
 def lstm_in_block(keras, wrap):
     return _around(keras, wrap, _sandwich(keras, keras.layers.LSTM(4, return_sequences=True)))
 
 
-@case(inputs=_tokens)
+@case(inputs=_tokens, needs=("loops",))
 def masked_rnn_in_both_directions(keras, wrap):
     layers = keras.layers
     both = layers.Bidirectional(layers.GRU(WIDTH // 2, return_sequences=True, reset_after=False))
@@ -420,7 +422,7 @@ def masked_rnn_in_both_directions(keras, wrap):
     return _around(keras, wrap, block, layers.Embedding(VOCABULARY, WIDTH, mask_zero=True))
 
 
-@case()
+@case(needs=("loops",))
 def time_distributed(keras, wrap):
     layers = keras.layers
     each_step = keras.Sequential([_dense(keras), layers.BatchNormalization(momentum=0.5)])

@@ -20,6 +20,7 @@ TRAITS = {
     "host_memory": "a compiled program can keep arrays in the host's memory",
     "nested_metrics": "Keras updates a metric that belongs to an inner layer",
     "open_shapes": "one trace of a Keras step serves several batch sizes",
+    "sliced_draws": "a part of a random draw can be made without the rest",
     "stateful_random": "there are random draws that take no key",
     "strings": "tensors can hold text, which XLA cannot compile",
     "tf_keras": "Keras 2 runs on it",

@@ -168,13 +168,13 @@ def _optimizer(keras, rng):
 @contextlib.contextmanager
 def random_model(seed, in_float32=False):
     """Gives a compiled model, a batch and the name of the dtype policy, which holds meanwhile."""
+    import framework as fw
     import keras
     from helpers import precision
 
     rng, numbers = random.Random(seed), np.random.default_rng(seed)
     policy = rng.choice(["float32", "float32", "float64", "mixed_float16", "mixed_bfloat16"])
-    # Keras on JAX casts float64 down.
-    if in_float32 or (policy == "float64" and keras.backend.backend() == "jax"):
+    if in_float32 or (policy == "float64" and not fw.has("float64")):
         policy = "float32"
     with precision(keras, policy):
         keras.utils.set_random_seed(seed % 2**31)

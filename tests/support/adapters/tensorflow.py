@@ -9,6 +9,7 @@ TRAITS = {
     "float64",
     "nested_metrics",
     "open_shapes",
+    "sliced_draws",
     "stateful_random",
     "strings",
     "tf_keras",

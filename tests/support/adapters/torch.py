@@ -5,7 +5,9 @@ import numpy as np
 import torch
 import torch.utils.checkpoint
 
-TRAITS = {"float64", "nested_metrics", "stateful_random", "unbounded_loops"}
+from lowtide.backends.torch import private
+
+TRAITS = {"nested_metrics", "stateful_random", "unbounded_loops"}
 
 nest, cast, ones = keras.tree, keras.ops.cast, torch.ones
 sin, tanh, square, sqrt, exp = torch.sin, torch.tanh, torch.square, torch.sqrt, torch.exp
@@ -130,6 +132,11 @@ def _observe(x: torch.Tensor, callback: int) -> None:
     _callbacks[callback](x.numpy())
 
 
+@torch.library.custom_op("lowtide_tests::store", mutates_args=["result"])
+def _store(x: torch.Tensor, callback: int, result: torch.Tensor) -> None:
+    result.copy_(torch.as_tensor(_callbacks[callback](x.numpy())))
+
+
 _compute.register_fake(lambda x, callback, shape: x.new_empty(shape, dtype=torch.float32))
 _observe.register_fake(lambda x, callback: None)
 
@@ -144,7 +151,12 @@ def pure_callback(fn, x, shape=()):
     return _compute(x.detach(), _place_of(fn), list(shape))
 
 
-io_callback = pure_callback
+def io_callback(fn, x, shape=()):
+    """Return the same as `pure_callback`, as an effect: a write to a tensor from outside."""
+    with private.modes_paused():
+        result = torch.zeros(tuple(shape))
+    _store(x.detach(), _place_of(fn), result)
+    return result.clone()
 
 
 def observe(fn, x):
