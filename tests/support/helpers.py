@@ -85,7 +85,7 @@ def assert_same(actual, expected, tolerance=1e-4):
         if got is None or wanted is None:
             assert got is wanted, path
             continue
-        got, wanted = np.asarray(got), np.asarray(wanted)
+        got, wanted = fw.as_numpy(got), fw.as_numpy(wanted)
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), path
         if "float" not in wanted.dtype.name:
             np.testing.assert_array_equal(got, wanted, err_msg=path)
@@ -143,6 +143,14 @@ def line_of(function, text):
     """The number of the line in `function` that holds `text`."""
     lines, first = inspect.getsourcelines(function)
     return first + next(index for index, line in enumerate(lines) if text in line)
+
+
+def untraceable_at(function, text):
+    """Expect a line to be blamed: by an error, or by a warning where the step then runs eagerly."""
+    line = re.escape(f'{function.__code__.co_filename}", line {line_of(function, text)}')
+    if fw.has("eager"):
+        return pytest.warns(lowtide.LowtideWarning, match=line)
+    return pytest.raises(lowtide.TraceError, match=line)
 
 
 def unchanged(fn):

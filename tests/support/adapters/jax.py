@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-TRAITS = {"host_memory", "own_remat", "unbounded_loops"}
+TRAITS = {"host_memory", "own_remat", "sliced_draws", "unbounded_loops", "xla"}
 
 nest, constant, cond = keras.tree, jnp.asarray, jax.lax.cond
 sin, tanh, square, mean, total = jnp.sin, jnp.tanh, jnp.square, jnp.mean, jnp.sum
@@ -15,7 +15,7 @@ exp, argmax, transpose, relu = jnp.exp, jnp.argmax, jnp.transpose, jax.nn.relu
 custom_gradient, stop_gradient = jax.custom_gradient, jax.lax.stop_gradient
 cast, shape, ones = keras.ops.cast, jnp.shape, jnp.ones
 rfft, irfft = jnp.fft.rfft, jnp.fft.irfft
-own_checkpoint, add_bias = jax.checkpoint, jnp.add
+own_checkpoint, add_bias, as_numpy = jax.checkpoint, jnp.add, np.asarray
 jit = traced = traced_as_written = jax.jit
 
 
@@ -26,6 +26,10 @@ def as_usual(step):
 
 def same_noise(shape):
     return jax.random.uniform(jax.random.key(7), shape)
+
+
+def reseed():
+    """Do nothing, since Keras's layers draw only from variables of their own."""
 
 
 def next_draw():

@@ -1,5 +1,6 @@
 """The operations that tests need, in TensorFlow."""
 
+import numpy as np
 import tensorflow as tf
 
 TRAITS = {
@@ -8,9 +9,11 @@ TRAITS = {
     "float64",
     "nested_metrics",
     "open_shapes",
+    "sliced_draws",
     "stateful_random",
     "strings",
     "tf_keras",
+    "xla",
 }
 
 nest, constant, cond = tf.nest, tf.constant, tf.cond
@@ -21,7 +24,7 @@ custom_gradient, stop_gradient = tf.custom_gradient, tf.stop_gradient
 cast, shape, gather, ensure_shape = tf.cast, tf.shape, tf.gather, tf.ensure_shape
 rfft, irfft = tf.signal.rfft, tf.signal.irfft
 ones, traced = tf.ones, tf.function
-own_checkpoint, add_bias = tf.recompute_grad, tf.nn.bias_add
+own_checkpoint, add_bias, as_numpy = tf.recompute_grad, tf.nn.bias_add, np.asarray
 
 
 def as_usual(step):
@@ -39,6 +42,10 @@ def traced_as_written(fn):
 
 def same_noise(shape):
     return tf.random.stateless_uniform(shape, (7, 0))
+
+
+def reseed():
+    """Do nothing, since Keras's layers draw only from variables of their own."""
 
 
 def next_draw():

@@ -5,7 +5,9 @@ import numpy as np
 import torch
 import torch.utils.checkpoint
 
-TRAITS = {"float64", "nested_metrics", "stateful_random"}
+from lowtide.backends.torch import private
+
+TRAITS = {"nested_metrics", "stateful_random", "unbounded_loops"}
 
 nest, cast, ones = keras.tree, keras.ops.cast, torch.ones
 sin, tanh, square, sqrt, exp = torch.sin, torch.tanh, torch.square, torch.sqrt, torch.exp
@@ -21,6 +23,10 @@ def constant(value, dtype=None):
         return cast(value, dtype or value.dtype)
     tensor = torch.tensor(value.copy() if isinstance(value, np.ndarray) else value)
     return cast(tensor, dtype) if dtype else tensor
+
+
+def as_numpy(x):
+    return keras.ops.convert_to_numpy(x) if torch.is_tensor(x) else np.asarray(x)
 
 
 def shape(x):
@@ -64,6 +70,11 @@ def same_noise(shape):
     with torch.random.fork_rng():
         torch.manual_seed(7)
         return torch.rand(tuple(shape))
+
+
+def reseed():
+    """Restart the stream that Keras's unseeded dropout draws from."""
+    torch.manual_seed(0)
 
 
 def next_draw():
@@ -121,6 +132,11 @@ def _observe(x: torch.Tensor, callback: int) -> None:
     _callbacks[callback](x.numpy())
 
 
+@torch.library.custom_op("lowtide_tests::store", mutates_args=["result"])
+def _store(x: torch.Tensor, callback: int, result: torch.Tensor) -> None:
+    result.copy_(torch.as_tensor(_callbacks[callback](x.numpy())))
+
+
 _compute.register_fake(lambda x, callback, shape: x.new_empty(shape, dtype=torch.float32))
 _observe.register_fake(lambda x, callback: None)
 
@@ -135,7 +151,12 @@ def pure_callback(fn, x, shape=()):
     return _compute(x.detach(), _place_of(fn), list(shape))
 
 
-io_callback = pure_callback
+def io_callback(fn, x, shape=()):
+    """Return the same as `pure_callback`, as an effect: a write to a tensor from outside."""
+    with private.modes_paused():
+        result = torch.zeros(tuple(shape))
+    _store(x.detach(), _place_of(fn), result)
+    return result.clone()
 
 
 def observe(fn, x):

@@ -57,6 +57,11 @@ class Aliases:
     def unbind(self, tensor: torch.Tensor) -> None:
         self._known.pop(id(tensor), None)
 
+    def intermediates(self) -> dict[Alias, int]:
+        """Return the value of each owner that is no input."""
+        known = (alias for alias, _ in self._known.values())
+        return {each: each.value for each in known if each.parent is None and each.input is None}
+
     def needed_again(self) -> set[int]:
         """Return the inputs that the step reads and does not change, and so has no copy of."""
         return self._reads.keys() - self.written

@@ -12,7 +12,7 @@ from lowtide.graph.passes.slicing import SMALLEST_BYTES
 
 aten = torch.ops.aten
 
-_MEAN, _SUM = 1, 2
+_EACH, _MEAN, _SUM = 0, 1, 2
 _FILLS = {"empty": None, "zeros": 0, "ones": 1}
 
 
@@ -22,11 +22,11 @@ def rewritten(operator: Operator, args: Any, kwargs: Any, record: Callable[..., 
     `record` calls the operator itself, without this rewriting.
     """
     name = private.name_of(operator)
-    if operator is aten.nll_loss_forward.default:
+    if operator in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
         return _likelihood(record, *args, **kwargs)
     if operator is aten.native_batch_norm.default and _is_worth_splitting(*args):
         return _batch_norm(*args)
-    if name.startswith("_foreach_") and name.endswith("_") and len(args[0]) > 1:
+    if name.startswith("_foreach_") and isinstance(args[0], list | tuple) and len(args[0]) > 1:
         return _one_by_one(operator, args, kwargs)
     return private.decomposed(operator, args, kwargs) if operator.is_view else NotImplemented
 
@@ -54,7 +54,7 @@ def is_dropout_draw(operator: Operator, args: Any) -> bool:
     return operator is aten.bernoulli_.float and args[0].dtype not in (torch.bool, torch.float64)
 
 
-def drawn_mask(shape: tuple[int, ...], layout: "Layout", chance: float) -> torch.Tensor:
+def drawn_mask(shape: tuple[int, ...], layout: "Layout", chance: Any) -> torch.Tensor:
     return layout.empty(shape, torch.bool).bernoulli_(chance)
 
 
@@ -76,13 +76,17 @@ def _likelihood(
     record: Callable[..., Any], scores: Any, labels: Any, weights: Any, reduction: int, ignored: int
 ) -> Any:
     """Count the labels apart from the loss, so that its gradient need not wait for all slices."""
-    if scores.dim() != 2 or (reduction == _MEAN and scores.element_size() < 4):
+    if scores.dim() < 2 or (reduction == _MEAN and scores.element_size() < 4):
         return NotImplemented  # a sum in half precision might overflow
     counted = aten.ne.Scalar(labels, ignored)
+    skipped = aten.logical_not.default(counted)
+    known = aten.masked_fill.Scalar(labels, skipped, 0)
     if weights is not None:
-        known = aten.masked_fill.Scalar(labels, aten.logical_not.default(counted), 0)
         counted = aten.mul.Tensor(aten.index.Tensor(weights, [known]), counted)
     total = aten.sum.default(counted, dtype=scores.dtype)
+    if reduction == _EACH and weights is None:  # the kernel's count would rule out cropped slices
+        picked = aten.squeeze.dim(aten.gather.default(scores, 1, known.unsqueeze(1)), 1)
+        return aten.masked_fill.Scalar(aten.neg.default(picked), skipped, 0), total
     if reduction != _MEAN:
         return record(scores, labels, weights, reduction, ignored)[0], total
     return aten.div.Tensor(record(scores, labels, weights, _SUM, ignored)[0], total), total
@@ -109,7 +113,10 @@ def _batch_norm(
     return aten.addcmul.default(shift, x, scale), mean, inverse
 
 
-def _one_by_one(operator: Operator, args: Any, kwargs: Any) -> None:
-    """Change each tensor of a list in a call of its own, so that each can be done in place."""
-    for index in range(len(args[0])):
-        operator(*([x[index]] if isinstance(x, list | tuple) else x for x in args), **kwargs)
+def _one_by_one(operator: Operator, args: Any, kwargs: Any) -> list[Any] | None:
+    """Give each tensor of a list a call of its own, so that none has to wait for the others."""
+    rows = [
+        [[x[i]] if isinstance(x, list | tuple) else x for x in args] for i in range(len(args[0]))
+    ]
+    results = [operator(*row, **kwargs) for row in rows]
+    return None if results[0] is None else [result for (result,) in results]

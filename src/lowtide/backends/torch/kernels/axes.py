@@ -17,7 +17,7 @@ _COMBINE: dict[str, Combine] = {
     "amin": "min",
     "all": "min",
 }
-_NO_REDUCTION, _MEAN = 0, 1
+_MEAN = 1
 _ROWS = "abcdefgh"
 
 
@@ -69,13 +69,14 @@ def _triangle(call: Called) -> Axes | None:
 
 def _along_dim(call: Called) -> Axes | None:
     ranks = tuple(tensor.dim() for tensor in call.operands)
-    return axes.along(ranks, _dims(call.named["dim"], ranks[0]))
+    found = axes.along(ranks, _dims(call.named["dim"], ranks[0]))
+    return found._replace(outputs=found.outputs * len(call.results))
 
 
 def _reduction(call: Called) -> Axes | None:
     rank, dims = call.operands[0].dim(), call.named.get("dim")
     reduced = tuple(range(rank)) if dims in (None, []) else _dims(dims, rank)
-    return axes.reduction(rank, reduced, bool(call.named.get("keepdim")), _COMBINE[call.name])
+    return axes.reduction(rank, reduced, bool(call.named.get("keepdim")), _COMBINE.get(call.name))
 
 
 def _gather(call: Called) -> Axes | None:
@@ -130,16 +131,20 @@ def _convolution(call: Called) -> Axes | None:
     return _by_rows(call, 1, ["grad_output", "input"], made=int(call.named["output_mask"][0]))
 
 
+def _by_planes(call: Called) -> Axes | None:
+    labels = _ROWS[: call.results[0].dim() - 2] + 2 * WHOLE
+    return Axes((labels,) * len(call.operands), (labels,) * len(call.results))
+
+
 def _likelihood(call: Called) -> Axes | None:
     """Label the negative log-likelihood, whose mean the recorder has turned into a sum."""
-    is_each = call.named["reduction"] == _NO_REDUCTION
-    if call.named["self"].dim() != 2:
+    scores, is_forward = call.named["self"], call.name.endswith("forward")
+    if scores.dim() < 2 or (is_forward and call.named["reduction"] == _MEAN):
         return None
-    if call.name == "nll_loss_backward":
-        return _by_rows(call, 1, ["self", "target", *(["grad_output"] if is_each else [])], made=1)
-    if call.named["reduction"] == _MEAN:
-        return None
-    return _by_rows(call, 1, ["self", "target"], made=int(is_each))
+    rows = _ROWS[: scores.dim() - 1]
+    by_rank = {0: "", len(rows): rows, len(rows) + 1: rows[0] + WHOLE + rows[1:]}
+    inputs = (WHOLE if x is call.named["weight"] else by_rank[x.dim()] for x in call.operands)
+    return Axes(tuple(inputs), tuple(by_rank[x.dim()] for x in call.results))
 
 
 def _embedding(call: Called) -> Axes | None:
@@ -165,14 +170,16 @@ def _each(names: str, rule: _Rule) -> dict[str, _Rule]:
 
 _RULES: dict[str, _Rule] = {
     **_each("tril triu", _triangle),
-    **_each("_log_softmax _log_softmax_backward_data cat cumsum", _along_dim),
+    **_each("_log_softmax _log_softmax_backward_data cat cumsum sort topk", _along_dim),
     **_each("_safe_softmax _softmax _softmax_backward_data", _along_dim),
-    **_each(" ".join(_COMBINE), _reduction),
+    **_each(" ".join([*_COMBINE, "argmax argmin logsumexp"]), _reduction),
+    **_each("max_pool2d_with_indices max_pool2d_with_indices_backward", _by_planes),
     **_each("gather scatter scatter_add", _gather),
     **_each("addmm baddbmm bmm mm", _product),
     **_each("native_layer_norm native_layer_norm_backward", _layer_norm),
     **_each("convolution convolution_backward", _convolution),
     **_each("nll_loss_forward nll_loss_backward", _likelihood),
+    **_each("nll_loss2d_forward nll_loss2d_backward", _likelihood),
     **_each("constant_pad_nd slice_backward", _padding),
     "embedding": _embedding,
 }

@@ -47,9 +47,13 @@ class Kernel:
     """The same function with one more argument in front, which is the memory for its result."""
     reusable: tuple[int, ...] = ()
     """The operands that `into` may be given."""
+    conditions: int = 0
+    """How many of its last operands are flags, all of which must be true for it to run."""
 
     def run(self, operands: Sequence[Any], spent: Collection[int] = ()) -> list[Any]:
         """Return the results. The operands at the places `spent` may be overwritten."""
+        if self.conditions and not all(operands[-self.conditions :]):
+            return []
         if self.draws_on is None:
             return self._results(operands, spent)
         device = self.draws_on
@@ -96,17 +100,22 @@ def leaves_of(result: Any) -> list[Any]:
 def with_slots(
     args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any], list[torch.Tensor]]:
-    """Return the arguments with slots in the places of their tensors, and those tensors."""
+    """Return the arguments with slots in the places of their tensors, and those tensors.
+
+    A generator is left out, since a kernel draws with the default one from the state it is given.
+    """
     operands: list[torch.Tensor] = []
+    template = tuple(_slotted(arg, operands) for arg in args)
+    return template, {name: _slotted(arg, operands) for name, arg in kwargs.items()}, operands
 
-    def template(arg: Any) -> Any:
-        if isinstance(arg, torch.Tensor):
-            operands.append(arg)
-            return Slot(len(operands) - 1)
-        is_nested = isinstance(arg, list | tuple) and any(isinstance(x, torch.Tensor) for x in arg)
-        return _Operands(map(template, arg)) if is_nested else arg
 
-    return tuple(map(template, args)), {name: template(x) for name, x in kwargs.items()}, operands
+def _slotted(arg: Any, operands: list[torch.Tensor]) -> Any:
+    if isinstance(arg, torch.Tensor):
+        operands.append(arg)
+        return Slot(len(operands) - 1)
+    if isinstance(arg, list | tuple) and any(isinstance(x, torch.Tensor) for x in arg):
+        return _Operands(_slotted(item, operands) for item in arg)
+    return None if isinstance(arg, torch.Generator) else arg
 
 
 class _Operands(list[Any]):
