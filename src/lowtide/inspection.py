@@ -13,9 +13,9 @@ from lowtide.devices import cards
 from lowtide.devices.cards import Card
 from lowtide.models.example_step import example_step
 from lowtide.models.function import function
-from lowtide.models.kinds import is_model, is_module
+from lowtide.models.kinds import is_model, is_module, unwrapped
 from lowtide.models.layer_tree import anatomy_of
-from lowtide.models.module_limit import example_function
+from lowtide.models.module_limit import example_function, optimizer_state
 from lowtide.notices import Warner
 from lowtide.reports.details import with_curve, with_usage
 from lowtide.reports.owners import Anatomy
@@ -137,11 +137,12 @@ def inspected(
         # State comes last. A module's is found by its guards, and a Keras model's is handed in.
         data = (args[:1], {}) if is_model(target) and not is_module(target) else (args, kwargs)
         batch = len(backend.steps.bind(*data).tensors)
-        call = call if rows is None else _with_rows(call, batch, rows)
+        call = call if rows is None else _with_rows(backend, call, batch, rows)
         options = replace(planned.options, budget=override or planned.options.budget, capped=capped)
         with planned.advising(backend, call, options):
             decision = planned.decide(backend, call, options, Warner(), 0, repeatable)
-        anatomy = anatomy_of(target) if is_model(target) else None
+        with backend.device.placed(call):
+            anatomy = _anatomy(target)
         yield Inspection(backend, decision, call, batch, anatomy, card)
 
 
@@ -168,12 +169,22 @@ def _takes_device(target: Any, example: tuple[Any, ...], device: Any) -> bool:
     return "device" in signature.parameters or not cards.is_known(device)
 
 
-def _with_rows(call: Call, batch: int, rows: int) -> Call:
+def _anatomy(target: Any) -> Anatomy | None:
+    if is_module(target):
+        return anatomy_of(unwrapped(target), optimizer_state(target))
+    return anatomy_of(target) if is_model(target) else None
+
+
+def _with_rows(backend: Backend, call: Call, batch: int, rows: int) -> Call:
     """Return the call with shapes and dtypes, of that many rows, for its `batch` first tensors."""
-    specs = [
-        SimpleNamespace(shape=type(tensor.shape)([rows, *tensor.shape[1:]]), dtype=tensor.dtype)
-        for tensor in call.tensors[:batch]
-    ]
+
+    def resized(tensor: Any) -> Any:
+        shape = type(tensor.shape)([rows, *tensor.shape[1:]])
+        if backend.eager:
+            return backend.eager.stand_in(tensor, shape)
+        return SimpleNamespace(shape=shape, dtype=tensor.dtype)
+
+    specs = list(map(resized, call.tensors[:batch]))
     shapes = (*(tuple(spec.shape) for spec in specs), *call.shapes[batch:])
     return replace(call, shapes=shapes, tensors=[*specs, *call.tensors[batch:]], has_data=False)
 

@@ -144,7 +144,7 @@ def test_a_frame_comes_back_as_one(model):
 
 
 def test_rows_that_are_not_finite_are_counted():
-    root = keras.Sequential([keras.Input((1,)), keras.layers.Lambda(fw.sqrt)])
+    root = keras.Sequential([keras.Input((1,)), keras.layers.Lambda(keras.ops.sqrt)])
     x = np.array([[4], [1], [0], [1], [np.nan], [-1]], "float32")
     with pytest.warns(lowtide.LowtideWarning) as caught:
         assert input_gradients(root, x, batch_size=2)[0] == 0.25

@@ -50,6 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
     from lowtide.sensitivity import gradients
     from lowtide.sensitivity.readers.columns import Reading
     from lowtide.sensitivity.readers.sources import checked_file
+    from lowtide.sensitivity.subjects import evaluating
     from lowtide.transforms.options import check_count
 
     # Whatever can be refused without the model is refused before it loads.
@@ -74,21 +75,22 @@ def run(arguments: argparse.Namespace) -> None:
     model = load_model(arguments.model, compile=False)
 
     began = time.perf_counter()
-    job = gradients.prepare(
-        model,
-        data,
-        reading,
-        output=arguments.output,
-        budget=arguments.budget,
-        batch_size=arguments.batch_size,
-        progress=arguments.progress,
-    )
-    if not any(job.step.connected):
-        raise ValueError(gradients.NO_GRADIENT)
-    result, *others = job.step.layout.results
-    if others:
-        raise ValueError(f"The model has {len(others) + 1} outputs. Pick one with --output.")
-    tally = job.to_files(gradients.files_for(job.step, out)) if out else job.to_tally()
+    with evaluating(model):
+        job = gradients.prepare(
+            model,
+            data,
+            reading,
+            output=arguments.output,
+            budget=arguments.budget,
+            batch_size=arguments.batch_size,
+            progress=arguments.progress,
+        )
+        if not any(job.step.connected):
+            raise ValueError(gradients.NO_GRADIENT)
+        result, *others = job.step.layout.results
+        if others:
+            raise ValueError(f"The model has {len(others) + 1} outputs. Pick one with --output.")
+        tally = job.to_files(gradients.files_for(job.step, out)) if out else job.to_tally()
     for complaint in tally.complaints():
         say(f"warning: {complaint} The ranking leaves them out.")
     if out:

@@ -1,4 +1,4 @@
-"""A Keras model from the words that name it on a command line."""
+"""A Keras model or a PyTorch module from the words that name it on a command line."""
 
 import difflib
 import importlib
@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from lowtide.cli import model_files
-from lowtide.errors import LowtideError
-from lowtide.models.keras.detect import is_model
+from lowtide.errors import LowtideError, UnsupportedError
+from lowtide.models.kinds import is_model
 from lowtide.runtime.user_code import users_line
 
 FORMS = "a .keras or .h5 file, module:function, or the name of a keras.applications model"
+
+_TORCH_SUFFIXES = ".pt", ".pth", ".ckpt", ".safetensors"
 
 
 def load_model(spec: str, *, compile: bool = True, input_shape: Sequence[int] | None = None) -> Any:
@@ -36,6 +38,11 @@ def load_model(spec: str, *, compile: bool = True, input_shape: Sequence[int] | 
             f"{spec} is a SavedModel, which holds no Keras training step. Save the model with "
             'model.save("model.keras"), or give a module:function that returns it.'
         )
+    if path.suffix in _TORCH_SUFFIXES:
+        raise ValueError(
+            f"{spec} holds no code for a model. Give a function that builds the module and loads "
+            "these weights, as in model.py:build."
+        )
     hint = ""
     if path.suffix == ".py":
         hint = f" Name the function that returns the model: {spec}:build."
@@ -43,7 +50,10 @@ def load_model(spec: str, *, compile: bool = True, input_shape: Sequence[int] | 
 
 
 def _built_by(module: str, name: str) -> Any:
-    """Call a function of `module`: a dotted name, as from the current folder, or a script."""
+    """Return a model of `module`, or call the function or the class there that makes one.
+
+    `module` is a dotted name, as from the current folder, or a script.
+    """
     folder, dotted = Path(), module
     if module.endswith(".py"):
         script = Path(module).expanduser()
@@ -53,7 +63,10 @@ def _built_by(module: str, name: str) -> Any:
     sys.path.insert(0, os.path.abspath(folder))
     try:
         members = vars(importlib.import_module(dotted))
-        model = members[name]() if callable(members.get(name)) else None
+        model = members.get(name)
+        if callable(model) and not is_model(model):
+            _check_takes_nothing(model, f"{module}:{name}")
+            model = model()
     except LowtideError:
         raise
     except Exception as error:
@@ -61,21 +74,39 @@ def _built_by(module: str, name: str) -> Any:
             f"{module}:{name} raised {type(error).__name__}: {error}{users_line(error)}"
         ) from error
     if not callable(members.get(name)):
-        raise ValueError(f"{module} has no function {name!r}.{_suggestion(name, list(members))}")
+        raise ValueError(f"{module} has no function {name!r}.{suggestion(name, list(members))}")
     if not is_model(model):
-        raise TypeError(f"{module}:{name} returned {type(model).__name__}, not a Keras model.")
+        raise TypeError(
+            f"{module}:{name} returned {type(model).__name__}, not a Keras model or a PyTorch "
+            "module."
+        )
     return model
+
+
+def _check_takes_nothing(build: Any, spec: str) -> None:
+    try:
+        inspect.signature(build).bind()
+    except TypeError as error:
+        raise UnsupportedError(
+            f"{spec} cannot be called without arguments: {error}. Name a function that takes "
+            "none and returns the model."
+        ) from None
+    except ValueError:  # a built-in, which has no signature
+        return
 
 
 def _application(name: str, input_shape: Sequence[int] | None) -> Any:
     builders = dict(inspect.getmembers(model_files.import_keras().applications, inspect.isfunction))
     build = next((builders[known] for known in builders if known.lower() == name.lower()), None)
     if build is None:
-        raise ValueError(f"{name!r} is not {FORMS}.{_suggestion(name, list(builders))}")
+        raise ValueError(f"{name!r} is not {FORMS}.{suggestion(name, list(builders))}")
     return build(weights=None, input_shape=tuple(input_shape) if input_shape else None)
 
 
-def _suggestion(name: str, known: list[str]) -> str:
+def suggestion(name: str, known: list[str], closeness: float = 0.6) -> str:
+    """Return a sentence with the known names that are like `name`, or "" if none is."""
     spelled = {word.lower(): word for word in known}
-    close = [spelled[word] for word in difflib.get_close_matches(name.lower(), spelled)]
+    close = [
+        spelled[word] for word in difflib.get_close_matches(name.lower(), spelled, cutoff=closeness)
+    ]
     return f" Did you mean {' or '.join(close)}?" if close else ""

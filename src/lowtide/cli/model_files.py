@@ -26,8 +26,8 @@ _OWN_LOADER = "give a module:function that loads the model itself"
 
 def import_keras() -> ModuleType:
     """Import Keras, on the backend that it is set to use."""
-    if os.environ.get("KERAS_BACKEND") == "jax":
-        require("jax", "jax")
+    if (backend := os.environ.get("KERAS_BACKEND")) in ("jax", "torch"):
+        require(backend, backend)
     return require("keras", "tensorflow")
 
 

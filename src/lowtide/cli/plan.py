@@ -9,7 +9,6 @@ from pathlib import Path
 
 from lowtide.budget import BudgetLike
 from lowtide.cli import batches, step
-from lowtide.cli.random_batch import fixed_batch_size
 from lowtide.cli.step import TrainingStep
 from lowtide.devices import cards
 from lowtide.devices.cards import Card
@@ -44,16 +43,17 @@ def run(arguments: argparse.Namespace) -> None:
     """Print the report. If the budget is too small, report the smallest plan and then raise."""
     if arguments.device:  # or JAX's CUDA plugin complains at length that it finds no GPU
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    chosen, refusal = step.prepare(arguments)._replace(card=arguments.device), None
+    card: Card | None = arguments.device
+    chosen, refusal = step.prepare(arguments), None
     try:
-        report = _explained(chosen, arguments.budget)
+        report = _explained(chosen, card, arguments.budget)
     except BudgetError as error:
-        smallest = _explained(chosen, error.minimum, capped=False)
+        smallest = _explained(chosen, card, error.minimum, capped=False)
         refusal, report = error, replace(smallest, budget=error.budget)
     if not arguments.json:
         print(report, flush=True)
-    if not (arguments.quick or fixed_batch_size(chosen.model)):
-        report = replace(report, largest_batch=_largest_batch(chosen, report))
+    if not (arguments.quick or chosen.is_batch_fixed):
+        report = replace(report, largest_batch=_largest_batch(chosen, card, report))
         if not arguments.json:
             print(f"\n{aligned(tables.largest_batch(report.largest_batch))}", flush=True)
     if arguments.json:
@@ -64,23 +64,29 @@ def run(arguments: argparse.Namespace) -> None:
         raise refusal
 
 
-def _explained(chosen: TrainingStep, budget: BudgetLike, capped: bool = True) -> Report:
-    return replace(_traced(chosen, chosen.rows, budget, capped).report(), subject=str(chosen))
+def _explained(
+    chosen: TrainingStep, card: Card | None, budget: BudgetLike, capped: bool = True
+) -> Report:
+    found = _traced(chosen, card, chosen.rows, budget, capped)
+    return replace(found.report(), subject=str(chosen))
 
 
-def _traced(chosen: TrainingStep, rows: int, budget: BudgetLike, capped: bool) -> Inspection:
+def _traced(
+    chosen: TrainingStep, card: Card | None, rows: int, budget: BudgetLike, capped: bool
+) -> Inspection:
     if sys.stderr.isatty():
         say(f"tracing a batch of {rows:,}")
     with (
         redirect_stdout(sys.stderr),  # what the model prints is no part of the answer
+        chosen.advising(),
         inspected(
-            chosen.model, chosen.example(1), {}, budget, rows=rows, card=chosen.card, capped=capped
+            chosen.model, *chosen.example(1), budget, rows=rows, card=card, capped=capped
         ) as found,
     ):
         return found
 
 
-def _largest_batch(chosen: TrainingStep, report: Report) -> LargestBatch:
+def _largest_batch(chosen: TrainingStep, card: Card | None, report: Report) -> LargestBatch:
     budget, split = report.budget or 0, report.plain_breakdown
     fixed = split.weights + split.optimizer_state if split else 0
     plain = {0: fixed, chosen.rows: report.plain_peak}
@@ -89,7 +95,8 @@ def _largest_batch(chosen: TrainingStep, report: Report) -> LargestBatch:
 
     def sample(rows: int, plan: bool = True) -> None:
         with one_program.estimating():
-            decision = _traced(chosen, rows, "min" if plan else "100%", capped=False).decision
+            found = _traced(chosen, card, rows, "min" if plan else "100%", capped=False)
+        decision = found.decision
         plain[rows] = decision.plain_peak
         if plan:
             planned[rows] = decision.limit or 0

@@ -17,6 +17,8 @@ class Row(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: str | None = None
+    name: str = ""
+    """The keyword by which a PyTorch module takes it."""
 
 
 class Signature(NamedTuple):

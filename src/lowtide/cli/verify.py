@@ -14,4 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     chosen = step.prepare(arguments)
-    print(f"{chosen}:\n{verify(chosen.model, *chosen.example(chosen.rows))}")
+    args, kwargs = chosen.example(chosen.rows)
+    with chosen.advising():
+        print(f"{chosen}:\n{verify(chosen.model, *args, **kwargs)}")

@@ -3,14 +3,17 @@
 from typing import Any
 
 from lowtide.models.kinds import kind_of
-from lowtide.models.protocol import ModelKind
+from lowtide.models.protocol import ModelKind, OptimizerState
 from lowtide.reports.owners import Anatomy, Layer
 
 
-def anatomy_of(model: Any) -> Anatomy:
-    """Describe a model whose step has been traced, which is what builds its optimizer."""
+def anatomy_of(model: Any, optimizer: OptimizerState | None = None) -> Anatomy:
+    """Describe a model whose step has been traced, which is what builds its optimizer.
+
+    `optimizer` is for a model that does not hold its own.
+    """
     kind = kind_of(model)
-    optimizer = kind.optimizer_state(model)
+    optimizer = optimizer or kind.optimizer_state(model)
     return Anatomy(
         name=kind.name(model),
         model=_described(kind, model),

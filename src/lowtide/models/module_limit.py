@@ -11,6 +11,7 @@ from lowtide.errors import UnsupportedError
 from lowtide.models import cuts, kinds
 from lowtide.models.guarded_function import GuardedFunction, counting
 from lowtide.models.loops import in_slices_of
+from lowtide.models.protocol import OptimizerState
 from lowtide.models.taped.call import PlannedCall
 from lowtide.models.torch import hooks
 from lowtide.notices import Warner
@@ -66,6 +67,14 @@ def example_function(model: Any) -> PlannedFunction:
 
     counted = counting(eager, list(settings.optimizers), forward)
     return _WithGradient(counted, settings.options, backend, scope=scope)
+
+
+def optimizer_state(model: Any) -> OptimizerState:
+    """Describe the state that a module's limit counts."""
+    settings, backend = hooks.settings_of(kinds.unwrapped(model)), backends.load("torch")
+    eager = backend.needs(backend.eager, "lowtide.explain")
+    # A module's step has no update, so there are no operations to give a name to.
+    return OptimizerState("", sum(map(eager.state_bytes, settings.optimizers if settings else ())))
 
 
 class _WithGradient(GuardedFunction):

@@ -8,7 +8,6 @@ from typing import Any
 from lowtide import structure
 from lowtide.budget import BudgetLike, parse_budget
 from lowtide.errors import UnsupportedError
-from lowtide.models.keras import inference
 from lowtide.notices import caution
 from lowtide.sensitivity import lazy, sizing
 from lowtide.sensitivity.jobs import Job
@@ -16,6 +15,7 @@ from lowtide.sensitivity.outputs import Choice, check_choice
 from lowtide.sensitivity.readers.columns import Names, Reading, flag
 from lowtide.sensitivity.readers.sources import is_instance, open_source
 from lowtide.sensitivity.step import GradientStep
+from lowtide.sensitivity.subjects import evaluating, subject_of
 from lowtide.sensitivity.writers.formats import format_of
 from lowtide.sensitivity.writers.sinks import check_targets
 from lowtide.transforms.options import check_count
@@ -57,9 +57,11 @@ def input_gradients(
         [[2.0, 2.0, 2.0], [2.0, 2.0, 2.0]]
 
     Args:
-        model: A built model of Keras 3 or tf_keras.
-        data: An array, a pandas frame, a Dask array, a tf.data.Dataset, the path of a .npy,
-            Parquet, CSV or HDF5 file, or a list or dict with one of those for each input.
+        model: A built model of Keras 3 or tf_keras, a `torch.nn.Module`, or a function of PyTorch's
+            tensors.
+        data: An array, a pandas frame, a Dask array, the path of a .npy, Parquet, CSV or HDF5 file,
+            or a list or dict with one of those for each input. It may also be a tf.data.Dataset,
+            or a DataLoader or Dataset of PyTorch's.
         out: The path of a .npy, Parquet or CSV file, or one for each input. Results stream there
             in constant memory. If the run is interrupted, the same call goes on where it stopped.
         output: Picks one of a row's output values: an index, a name, a tuple of those, or a
@@ -92,20 +94,21 @@ def input_gradients(
             "A Dask array gives a lazy Dask array, whose workers may not share this disk. Leave "
             "out= out, and store the result with Dask, as in result.to_zarr(path)."
         )
-    job = prepare(model, data, reading, output, budget, batch_size, progress, session)
-    step = job.step
-    if not any(step.connected):
-        if out is not None:
-            raise ValueError(f"There is nothing to write: {NO_GRADIENT}")
-        caution(NO_GRADIENT)
-        if not step.layout.results:
-            return step.nested([])
-    if is_lazy:
-        return step.nested(lazy.gradients(step, leaves, reading, job.rows))
-    if targets is None:
-        results, tally = job.to_memory()
-    else:
-        tally = job.to_files(files_for(step, targets))
+    with evaluating(model):
+        job = prepare(model, data, reading, output, budget, batch_size, progress, session)
+        step = job.step
+        if not any(step.connected):
+            if out is not None:
+                raise ValueError(f"There is nothing to write: {NO_GRADIENT}")
+            caution(NO_GRADIENT)
+            if not step.layout.results:
+                return step.nested([])
+        if is_lazy:
+            return step.nested(lazy.gradients(step, leaves, reading, job.rows))
+        if targets is None:
+            results, tally = job.to_memory()
+        else:
+            tally = job.to_files(files_for(step, targets))
     for complaint in tally.complaints():
         caution(complaint)
     return step.nested(results) if targets is None else targets
@@ -121,15 +124,18 @@ def prepare(
     progress: bool | None = None,
     session: Any = None,
 ) -> Job:
-    """Check the arguments, open the data, trace the step and choose the batch size."""
-    inference.check_usable(model)
+    """Check the arguments, open the data, trace the step and choose the batch size.
+
+    This call and the job's run belong inside `evaluating(model)`.
+    """
+    subject = subject_of(model)
     check_choice(output)
     parsed = parse_budget(budget)
     asked = None if batch_size is None else check_count("batch_size", batch_size)
     if session is not None and not (hasattr(session, "run") and hasattr(session, "graph")):
         raise TypeError(f"session must be a tf.compat.v1.Session, not {type(session).__name__}.")
-    sessions = [session] if session else [None, inference.kept_session(model)]
-    step = GradientStep(model, open_source(data, reading, model, sessions), output, sessions)
+    sessions = [session] if session else [None, subject.session]
+    step = GradientStep(subject, open_source(data, reading, model, sessions), output, sessions)
     return Job(step, sizing.batch_rows(step, parsed, asked), progress)
 
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from lowtide import structure
-from lowtide.models.keras import inference
 from lowtide.models.keras.inference import Declared
 from lowtide.sensitivity.readers.columns import flag, listed
 from lowtide.sensitivity.readers.rows import Part, Source
+from lowtide.sensitivity.subjects import Subject
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,11 @@ class Feed:
     """Turns one tensor for each part into the model's argument."""
 
 
-def match(model: Any, source: Source) -> Feed:
-    declared, outline = inference.declared_inputs(model)
+def match(subject: Subject, source: Source) -> Feed:
+    declared, outline = subject.declared, subject.outline
     if not declared:
-        floats = inference.float_type(model)
-        dtypes = [floats if part.dtype.kind == "f" else part.dtype for part in source.parts]
-        return Feed(dtypes, lambda tensors: structure.unflatten(source.outline, tensors))
+        dtypes = [_fed_as(subject, part) for part in source.parts]
+        return Feed(dtypes, partial(structure.unflatten, source.outline))
     places = _places(declared, source)
     inputs = [declared[places.index(place)] for place in range(len(places))]
     for part, wanted in zip(source.parts, inputs, strict=True):
@@ -37,7 +37,16 @@ def match(model: Any, source: Source) -> Feed:
     )
 
 
-def _places(declared: list[Declared], source: Source) -> list[int]:
+def _fed_as(subject: Subject, part: Part) -> np.dtype[Any]:
+    """Return the dtype for an input that the model does not declare."""
+    if part.dtype.kind == "O" and subject.backend == "torch":
+        raise ValueError(f"{part.label} holds text, but PyTorch takes only numbers.")
+    if part.dtype.kind != "f":
+        return part.dtype
+    return subject.float_type or np.promote_types(part.dtype, np.float32)
+
+
+def _places(declared: Sequence[Declared], source: Source) -> list[int]:
     """Return, for each input of the model, which part of the data it takes."""
     given = structure.unflatten(source.outline, range(len(source.parts)))
     paths = structure.paths(given)

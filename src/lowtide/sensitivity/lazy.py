@@ -1,6 +1,7 @@
 """Gradients of Dask arrays, as Dask arrays.
 
-Workers get the traced step and its weights, not the model, so they need none of its Python.
+Workers get the traced step and its weights, not the model, so they need none of its Python. A
+backend that runs steps eagerly sends the pickled model instead.
 """
 
 import threading
@@ -12,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from lowtide.extras import require
-from lowtide.models.keras.detect import backend_name
 from lowtide.notices import caution
 from lowtide.sensitivity import pipeline
 from lowtide.sensitivity.readers.columns import Reading
@@ -46,7 +46,7 @@ def gradients(step: GradientStep, leaves: Sequence[Any], reading: Reading, rows:
     arrays = [da.asarray(leaf) for leaf in leaves]
     arrays = [array.rechunk((sizes, *[-1] * (array.ndim - 1))) for array in arrays]
     layout, key = step.layout, f"lowtide-step-{uuid.uuid4().hex}"
-    parcel = _Parcel(key, backend_name(step.model), step.program(None).freeze(), layout, rows)
+    parcel = _Parcel(key, step.subject.backend, step.program(None).freeze(), layout, rows)
     shared = dask.delayed(parcel, name=key, traverse=False)
     blocks = [
         dask.delayed(_block_gradients)(shared, *parts)

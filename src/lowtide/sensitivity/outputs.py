@@ -79,7 +79,8 @@ def row_shapes(picked: Any, rows: int) -> list[tuple[int, ...]]:
     """
     shapes = []
     for path, tensor in zip(structure.paths(picked), structure.flatten(picked)[0], strict=True):
-        dtype = getattr(getattr(tensor, "dtype", None), "name", type(tensor).__name__)
+        dtype = getattr(tensor, "dtype", type(tensor).__name__)
+        dtype = str(getattr(dtype, "name", dtype))
         if "float" not in dtype or not hasattr(tensor, "shape"):
             raise ValueError(
                 f"The output{path} is of type {dtype}, which has no gradient. Pick floating-point "

@@ -4,7 +4,6 @@ from functools import cache
 
 from lowtide.budget import Budget, format_bytes
 from lowtide.errors import BudgetError
-from lowtide.models.keras.detect import weight_bytes
 from lowtide.sensitivity.step import GradientStep
 
 _MIB = 2**20
@@ -47,7 +46,7 @@ def batch_rows(step: GradientStep, budget: Budget, asked: int | None) -> int:
     limit = budget.resolve(plain=one_tape, smallest=lambda: peak(rows), free=lambda: available)
     if on_host and not asked:
         # Each batch reads all the weights, so a model with many needs larger batches.
-        ample = max(_AMPLE_BYTES, 2 * weight_bytes(step.model.weights))
+        ample = max(_AMPLE_BYTES, 2 * step.subject.weight_bytes)
         ceiling = peak(rows)
         if ceiling > ample:
             rows = min(rows, max(_FEW_ROWS, _power_of_two(rows * ample / ceiling)))

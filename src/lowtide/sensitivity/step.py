@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -12,11 +13,11 @@ from lowtide import backends, structure
 from lowtide.backends import is_out_of_memory
 from lowtide.backends.protocol import InputGradients
 from lowtide.backends.protocol.input_gradients import GradientProgram, RunBatch, Shape
-from lowtide.models.keras import inference
-from lowtide.models.keras.detect import backend_name
+from lowtide.models.keras.detect import shape_of
 from lowtide.notices import say
 from lowtide.sensitivity import inputs, outputs
 from lowtide.sensitivity.readers.rows import Source
+from lowtide.sensitivity.subjects import Subject
 
 # Backward passes for each forward pass. More would save little, and cost memory and tracing.
 _MOST_PASSES = 10
@@ -63,17 +64,39 @@ def gradients_on(name: str) -> InputGradients:
     return backend.needs(backend.input_gradients, "lowtide.input_gradients")
 
 
+class _Forward:
+    """Gives the chosen outputs, and remembers their shapes. It holds none of the data."""
+
+    def __init__(
+        self, predict: Callable[..., Any], feed: inputs.Feed, pick: Callable[[Any], Any]
+    ) -> None:
+        self._predict, self._arrange, self._pick = predict, feed.arrange, pick
+        self.shapes: list[Shape] = []
+        self.outline: structure.Outline = None
+
+    def __call__(
+        self, is_sized: bool, state: Sequence[Any], tensors: Sequence[Any]
+    ) -> tuple[list[Any], int]:
+        picked = self._pick(self._predict(state, self._arrange(tensors)))
+        leaves, self.outline = structure.flatten(picked)
+        if is_sized:
+            self.shapes = outputs.row_shapes(picked, shape_of(tensors[0])[0])
+        values = sum(map(math.prod, self.shapes))
+        return leaves, math.ceil(values / math.ceil(values / _MOST_PASSES))
+
+
 class GradientStep:
     """Traces a program for each batch size, and knows how the results are laid out."""
 
-    def __init__(self, model: Any, source: Source, choice: outputs.Choice, sessions: Any) -> None:
-        self.model, self.source = model, source
-        self.framework = gradients_on(backend_name(model))
-        self._choice, self._sessions = choice, sessions
-        self._feed = inputs.match(model, source)
+    def __init__(
+        self, subject: Subject, source: Source, choice: outputs.Choice, sessions: Any
+    ) -> None:
+        self.subject, self.source, self._sessions = subject, source, sessions
+        self.framework = gradients_on(subject.backend)
+        self._feed = inputs.match(subject, source)
+        pick = partial(outputs.pick, choice=choice, names=subject.output_names)
+        self._forward = _Forward(self.framework.traceable(subject.predict), self._feed, pick)
         self._programs: dict[int | None, GradientProgram] = {}
-        self._shapes: list[Shape] = []
-        self._outline: structure.Outline = None
 
     @property
     def input_bytes(self) -> int:
@@ -86,23 +109,12 @@ class GradientStep:
 
         The first call must be for a fixed number of rows, which shows the outputs' shapes.
         """
-        predict = self.framework.traceable(inference.predictor(self.model))
-
-        def forward(state: Sequence[Any], tensors: Sequence[Any]) -> tuple[list[Any], int]:
-            found = predict(state, self._feed.arrange(tensors))
-            picked = outputs.pick(found, self._choice, inference.output_names(self.model))
-            leaves, self._outline = structure.flatten(picked)
-            if rows:
-                self._shapes = outputs.row_shapes(picked, rows)
-            values = sum(map(math.prod, self._shapes))
-            return leaves, math.ceil(values / math.ceil(values / _MOST_PASSES))
-
         if rows not in self._programs:
             pairs = zip(self.source.parts, self._feed.dtypes, strict=True)
             specs = [((rows, *part.shape), dtype) for part, dtype in pairs]
-            state = inference.state(self.model)
+            forward = partial(self._forward, rows is not None)
             self._programs[rows] = self.framework.GradientProgram(
-                forward, state, specs, self._sessions
+                forward, self.subject.state, specs, self._sessions
             )
         return self._programs[rows]
 
@@ -115,14 +127,14 @@ class GradientStep:
         """The results. Whole numbers get one only where the model takes them for real ones."""
         parts, dtypes = self.source.parts, self._feed.dtypes
         floats = [place for place, dtype in enumerate(dtypes) if dtype.kind == "f"]
-        shapes = [shape if math.prod(shape) > 1 else () for shape in self._shapes]
+        shapes = [shape if math.prod(shape) > 1 else () for shape in self._forward.shapes]
         results = [
             Result(output, place, shape, parts[place].shape, dtypes[place])
             for output, shape in enumerate(shapes)
             for place, is_connected in zip(floats, self.connected, strict=True)
             if is_connected or parts[place].dtype.kind == "f"
         ]
-        return ResultLayout(dtypes, [math.prod(shape) for shape in self._shapes], results)
+        return ResultLayout(dtypes, list(map(math.prod, self._forward.shapes)), results)
 
     def nested(self, values: Sequence[Any]) -> Any:
         """Nest one value for each result as the data is, and those as the outputs are."""
@@ -130,11 +142,11 @@ class GradientStep:
         places = range(len(self.source.parts))
         by_output = [
             structure.unflatten(self.source.outline, (found.get((output, p)) for p in places))
-            for output in range(len(self._shapes))
+            for output in range(len(self._forward.shapes))
         ]
         if len(by_output) == 1:
             return by_output[0]
-        return structure.unflatten(self._outline, by_output)
+        return structure.unflatten(self._forward.outline, by_output)
 
 
 class Runner:

@@ -1,6 +1,6 @@
 """The ability to plan code whose users expect its Python to run at every step."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -41,6 +41,12 @@ class Eager(Protocol):
 
     def tracer(self) -> Tracer | None:
         """Return the tracer of the trace that this thread is making, if there is one."""
+
+    def state_bytes(self, optimizer: Any) -> int:
+        """Return the bytes that `count_state` counts for an optimizer on the current device."""
+
+    def stand_in(self, like: Any, shape: Sequence[int]) -> Any:
+        """Return a tensor like this one but of that shape, for a trace. It takes no memory."""
 
     def trace_with_gradient(self, fn: Callable[..., Any], call: Call) -> Trace:
         """Trace a forward pass and a backward pass from its results, as under a user's tape."""

@@ -18,6 +18,7 @@ _ATOMS = (
     *(torch.Tensor, torch.dtype, torch.device, np.generic, enum.Enum, type),
     *(bool, int, float, complex, str, bytes, type(None)),
 )
+_TRACED_STRIDES = "lowtide_strides"
 _LARGEST_RECORD = 4096  # values; anything larger is a data set or the like
 _OPTIMIZING = torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
 
@@ -46,6 +47,17 @@ def bind(args: tuple[Any, ...], kwargs: dict[str, Any], donate: Sequence[int] = 
 
     kind = outline, tuple(keys), tuple(key_of(each) or _kind(each) for each in tensors), settings()
     return Call(kind, tuple(tuple(tensor.shape) for tensor in tensors), tensors, rebuild)
+
+
+def stand_in(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Return a tensor with the memory of one element, which a trace takes for a dense one."""
+    tensor = like.new_zeros(()).expand(shape)
+    vars(tensor)[_TRACED_STRIDES] = torch.empty(shape, device="meta").stride()
+    return tensor
+
+
+def traced_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    return vars(tensor).get(_TRACED_STRIDES) or tensor.stride()
 
 
 def settings() -> Hashable:

@@ -1,7 +1,9 @@
 """PyTorch as a backend."""
 
 from lowtide.backends.protocol import Backend
-from lowtide.backends.torch import devices, eager, steps
+from lowtide.backends.torch import devices, eager, input_gradients, steps
 from lowtide.backends.torch.tape import tapes
 
-BACKEND = Backend("torch", steps, devices, tapes=tapes, eager=eager)
+BACKEND = Backend(
+    "torch", steps, devices, tapes=tapes, input_gradients=input_gradients, eager=eager
+)

@@ -4,12 +4,21 @@ from typing import Any
 
 import torch
 
-from lowtide.backends.torch.arguments import key_of, opened
+from lowtide.backends.torch.arguments import key_of, opened, stand_in
 from lowtide.backends.torch.capture import session
+from lowtide.backends.torch.capture.optimizers import state_bytes
 from lowtide.backends.torch.capture.tracer import Tracer
 from lowtide.backends.torch.tape.example import ExampleTrace as trace_with_gradient
 
-__all__ = ["count_state", "key_of", "opened", "trace_with_gradient", "tracer"]
+__all__ = [
+    "count_state",
+    "key_of",
+    "opened",
+    "stand_in",
+    "state_bytes",
+    "trace_with_gradient",
+    "tracer",
+]
 
 
 def count_state(value: Any) -> None:

@@ -12,6 +12,11 @@ from lowtide.models.keras import private
 from lowtide.models.keras.detect import backend_name, library, shape_of
 from lowtide.models.keras.stateless import has_pure_traces
 
+NO_WEIGHTS = (
+    "The model has no weights yet, so its gradients would be those of random ones. "
+    "Train it, or build it and load its weights."
+)
+
 
 @dataclass(frozen=True)
 class Declared:
@@ -26,14 +31,9 @@ class Declared:
 
 
 def check_usable(model: Any) -> None:
-    """Raise unless it is a built Keras model whose rows do not depend on earlier ones."""
-    if library(model) is None:
-        raise TypeError(f"Expected a Keras model, not {type(model).__name__}.")
+    """Raise unless a model is built, and its rows do not depend on earlier ones."""
     if not model.built:
-        raise ValueError(
-            "The model has no weights yet, so its gradients would be those of random ones. "
-            "Train it, or build it and load its weights."
-        )
+        raise ValueError(NO_WEIGHTS)
     for layer in private.sublayers(model, recursive=True):
         if hasattr(layer, "cell") and getattr(layer, "stateful", False):
             raise UnsupportedError(

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import UserDict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from lowtide import structure
-from lowtide.sensitivity.readers import arrays, files, frames, parquet_rows, tf_data
+from lowtide.sensitivity.readers import arrays, files, frames, parquet_rows, tf_data, torch_data
 from lowtide.sensitivity.readers.columns import Reading
 from lowtide.sensitivity.readers.csv import reader
 from lowtide.sensitivity.readers.rows import Chunks, Cursor, Source
@@ -35,6 +36,11 @@ def open_source(data: Any, reading: Reading, model: Any, sessions: Sequence[Any]
     if is_instance(data, "tensorflow", "data.Dataset"):
         reading.check_only("a tf.data.Dataset")
         return tf_data.open_dataset(data, model, sessions)
+    if any(is_instance(data, "torch.utils.data", name) for name in ("DataLoader", "Dataset")):
+        reading.check_only("a dataset of PyTorch's")
+        return torch_data.open_dataset(data, model)
+    if isinstance(data, UserDict):  # as Hugging Face's tokenizers return
+        data = dict(data)
     if _is_list_of_numbers(data):
         data = np.asarray(data)
     leaves, outline = structure.flatten(data)
@@ -62,10 +68,12 @@ def _open(data: Any, label: str, reading: Reading) -> Source:
         return replace(_READERS[path.suffix.lower()](path, reading), files=[path])
     if is_instance(data, "pandas", "DataFrame") or is_instance(data, "pandas", "Series"):
         return frames.open_pandas(data, label, reading)
+    if is_instance(data, "torch", "Tensor"):
+        return torch_data.open_tensor(data, label, reading)
     if not all(hasattr(data, name) for name in ("shape", "dtype", "__getitem__", "__array__")):
         raise TypeError(
             f"{label} is a {type(data).__name__}. Give an array, a pandas frame, a "
-            "tf.data.Dataset, the path of a file, or a list or dict of those."
+            "tf.data.Dataset, a DataLoader, the path of a file, or a list or dict of those."
         )
     return arrays.open_array(data, label, reading)
 

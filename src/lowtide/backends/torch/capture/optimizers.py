@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lowtide.backends.torch import private
+from lowtide.backends.torch import devices, private
 from lowtide.backends.torch.capture.aliases import Alias, Aliases
 from lowtide.backends.torch.capture.builder import Builder
 from lowtide.backends.torch.kernels.kernel import Kernel, Slot
@@ -58,7 +58,7 @@ class Optimizers:
     def state_of(self, optimizer: Optimizer) -> int:
         """Return the input for an optimizer's state, which counts even before it is made."""
         if id(optimizer) not in self.states:
-            size = self._passing(_state_bytes, optimizer, self._builder.device)
+            size = self._passing(state_bytes, optimizer, self._builder.device)
             self.states[id(optimizer)] = self._builder.input(Value(size, dense=False))
         return self.states[id(optimizer)]
 
@@ -169,8 +169,9 @@ def _twin(optimizer: Optimizer, **attributes: Any) -> Any:
     return twin
 
 
-def _state_bytes(optimizer: Optimizer, device: torch.device) -> int:
+def state_bytes(optimizer: Optimizer, device: torch.device | None = None) -> int:
     """Return the size of the state on a device. What is not made yet is estimated."""
+    device = device or devices.current()
     total = 0
     for group in optimizer.param_groups:
         new = [p for p in group["params"] if p.requires_grad and not optimizer.state.get(p)]

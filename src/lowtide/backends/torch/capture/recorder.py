@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lowtide.backends.torch import devices, private
+from lowtide.backends.torch.arguments import traced_strides
 from lowtide.backends.torch.capture import rewrites, views
 from lowtide.backends.torch.capture.aliases import Alias, Aliases
 from lowtide.backends.torch.capture.builder import Builder
@@ -59,7 +60,7 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
             raise NotImplementedError(f"it uses a {type(like).__name__} that is no dense array")
         with private.modes_paused(), self._fake_mode:
             options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
-            fake = torch.empty_strided(like.shape, like.stride(), **options)
+            fake = torch.empty_strided(like.shape, traced_strides(like), **options)
         value = self.builder.input(fake)
         alias = Alias(value, input=value)
         self.aliases.bind(fake, alias)
@@ -255,6 +256,9 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         ]
         kernel = replace(kernel, writes=writes, is_update=is_update)
         facts = _facts(call, is_whole=is_update or any(write.views for write in writes))
+        # Only its fake has the strides of a tensor that stands in for a large one.
+        traced = replace(call, operands=[self._fakes.get(id(x), x) for x in call.operands])
+        facts.update(work=table.work_of(traced), scratch=table.scratch_of(traced))
         if is_update:
             builder.add(call.name, kernel, given, (), effect=True, writes=resources, **facts)
             for owner in owners:
@@ -312,9 +316,7 @@ def _facts(call: table.Called, is_whole: bool) -> dict[str, Any]:
         kind = "copy"
     return {
         "kind": kind,
-        "work": table.work_of(call),
         "axes": labels,
-        "scratch": table.scratch_of(call),
         "smooth": call.name in table.SMOOTH,
         "axis": call.named["dim"] % call.results[0].dim() if kind == "concat" else 0,
     }

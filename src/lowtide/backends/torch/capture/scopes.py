@@ -21,6 +21,8 @@ class Scopes:
         scope, node = self._stack[-1][1] if self._stack else "", private.running_node()
         if node is not None:
             return self._of_node.get(node, scope), True
+        if not self._stack and (caller := _caller()):
+            scope = caller[1]
         self._of_node.setdefault(private.newest_node(), scope)
         return scope, False
 
