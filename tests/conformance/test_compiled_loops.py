@@ -82,6 +82,7 @@ class Rollout(keras.Model):
 @pytest.mark.parametrize("budget", [None, "1GB"])
 @pytest.mark.sample
 @pytest.mark.costly
+@pytest.mark.needs("xla")
 def test_a_step_that_changes_variables_and_adds_losses(budget):
     def train(loop, prepare):
         keras.utils.set_random_seed(0)

@@ -1,5 +1,7 @@
 """What a step's budget does with the loops in it, and what it says of them."""
 
+import itertools
+
 import framework as fw
 import keras
 import pytest
@@ -49,15 +51,15 @@ def test_spare_memory_goes_to_the_loop_that_it_saves_most_time_in():
 
 
 def test_a_tight_budget_takes_three_traces():
-    layer, traces = dense(WIDTH), []
+    layer, traces = dense(WIDTH), itertools.count()
 
     def rollout(h):
-        traces.append(h)
+        next(traces)
         return lowtide.scan(lambda h, _: (layer(h), None), h, length=400)[0]
 
     step = fw.with_gradients(rollout, [layer], lowtide.function(30 * STATE))
     assert added_by(lambda: step(X)).added <= 30 * STATE
-    assert len(traces) == 3
+    assert next(traces) == 3
 
 
 @pytest.mark.costly
@@ -72,6 +74,7 @@ def test_large_steps_are_planned_and_sliced_inside():
     assert explained(rollout, [wide, narrow], hidden).sliced
 
 
+@pytest.mark.needs("while_loops")
 def test_a_loop_of_unknown_length_is_named_with_what_to_write_instead():
     def settle(x):
         def is_large(h):

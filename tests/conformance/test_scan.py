@@ -270,7 +270,6 @@ def same(carry, _):
         (lambda c, _: ({"h": c["h"] > 0}, None), {}, ValueError, r"carry\['h'\] is float32.*bool"),
         (lambda c, _: ({"g": c["h"]}, None), {}, ValueError, r"carry\['h'\].*absent after"),
         (lambda c, _: c, {}, TypeError, r"pair \(carry, y\)"),
-        (lambda c, _: (c, np.asarray(c["h"])), {}, lowtide.TraceError, "test_scan.py"),
         (same, {"xs": [X, X[:5]], "length": None}, ValueError, r"xs\[0\] has 12 .* xs\[1\] has 5"),
         (same, {"xs": X}, ValueError, "length is 3, but xs has 12"),
         (same, {"xs": object()}, TypeError, "xs is a object"),
@@ -283,6 +282,13 @@ def same(carry, _):
 def test_bad_input(f, arguments, error, message):
     with pytest.raises(error, match=message):
         lowtide.scan(f, {"h": X[0]}, **{"length": 3, **arguments})
+
+
+def test_a_step_that_cannot_be_traced_is_named():
+    """An eager framework runs it all the same."""
+    warned = pytest.warns(lowtide.LowtideWarning, match=r"test_scan\.py")
+    with warned if fw.has("eager") else pytest.raises(lowtide.TraceError, match=r"test_scan\.py"):
+        lowtide.scan(lambda c, _: (c, np.asarray(c)), X[0], length=3)
 
 
 def test_python_state_never_goes_stale():

@@ -25,6 +25,7 @@ TRAITS = {
     "strings": "tensors can hold text, which XLA cannot compile",
     "tf_keras": "Keras 2 runs on it",
     "unbounded_loops": "a loop is differentiated under XLA without being told a bound",
+    "while_loops": "a trace can hold a loop whose length depends on the data",
     "xla": "jit_compile=True means XLA, which compiles a plan too",
     "own_remat": "its own checkpointing shows in a trace, and the plain step keeps it",
 }

@@ -136,7 +136,11 @@ def _sliced(fn: Callable[..., Any], args: Any, kwargs: Any, size: int, warn: War
     def run(call: Callable[..., Any], traced: bool, variables: CarriedVariables) -> Any:
         def on_slice(carry: Named, part: Named) -> tuple[Named, Named]:
             its_args, its_kwargs = masked(part, "args"), masked(part, "kwargs")
-            with variables.holding(carry["variables"]) as state, losses.taken() as added:
+            with (
+                scans.traceable_step(backend),
+                variables.holding(carry["variables"]) as state,
+                losses.taken() as added,
+            ):
                 result = call(*its_args, **its_kwargs)
             rows = next(filter(framework.is_batch, structure.flatten(part)[0]))
             each_row = [arrays.fill_rows(arrays.sum(loss), rows) for loss in added]

@@ -17,6 +17,7 @@ from lowtide.budget import Budget
 from lowtide.errors import BudgetError
 from lowtide.notices import Warner
 from lowtide.planning.ladder import Plan
+from lowtide.planning.schedule import runs
 from lowtide.reports.floor import refusal
 from lowtide.runtime.loops.choices import Choice, Loops, traced_with
 from lowtide.transforms import loop_search
@@ -144,6 +145,14 @@ class _Forms:
                 break
         if len(found) > count and (plan := found[-1].plan) and not plan.slices:
             yield partial(self._sliced, plan)
+            if found[count].trace is self._traced.whole and self._repeats_a_loop(plan):
+                yield self._quickest_loops
+
+    def _repeats_a_loop(self, plan: Plan) -> bool:
+        """Whether a plan runs a whole loop again, where repeating some of its steps may do."""
+        passes = [index for index in runs(plan.schedule) if plan.graph.ops[index].trips]
+        has_options = self._traced.again is not None and not self._search.seeks_least
+        return has_options and len(set(passes)) < len(passes)
 
     def _cheapest_first(self) -> Iterator[list[Candidate]]:
         """Yield the candidates in groups, of which any member may be the best."""

@@ -5,6 +5,8 @@ Containers come in dicts whose keys are their names, for error messages.
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +15,11 @@ from lowtide import structure
 from lowtide.backends.protocol import Backend, Loops, Tensor
 from lowtide.budget import Budget
 from lowtide.devices.links import HOST
+from lowtide.errors import TraceError
 from lowtide.notices import caution
 from lowtide.runtime.loops import choices
 from lowtide.runtime.loops.arrays import Shape
-from lowtide.runtime.loops.calls import Loop
+from lowtide.runtime.loops.calls import Loop, Scanned
 from lowtide.runtime.loops.unrolled import unrolled
 from lowtide.transforms.context import collecting_caps, in_loop, is_in_loop, is_planning
 from lowtide.transforms.loop_budget import LoopBudget
@@ -90,10 +93,34 @@ def scan(
         is_deferred=bool(share and share.loops.choice.is_deferred)
         and not (snapshots or truncate or swap),
     )
-    scanned = unrolled(loops.arrays, loop, steps) if is_unrolled else loops.scan(loop, budget)
+    scanned = unrolled(loops.arrays, loop, steps) if is_unrolled else _run(backend, loop, budget)
     final = dict(zip(carry.found, scanned.carry, strict=True))
     reordered = [final[path] for path in made.carry.found]
     return made.carry.with_tensors(reordered), made.results.with_tensors(scanned.ys)
+
+
+def _run(backend: Backend, loop: Loop, budget: LoopBudget) -> Scanned:
+    """Run a loop by a plan. An eager framework checkpoints one whose step cannot be traced."""
+    loops = backend.needs(backend.loops, "lowtide.scan")
+    try:
+        return loops.scan(loop, budget)
+    except TraceError as error:
+        eager_scan = loops.eager_scan()
+        if not (backend.eager and backend.tapes and eager_scan):
+            raise
+        chain, cause = backend.tapes.chain(), str(error)
+
+    def block(*arguments: Any) -> Any:
+        return chain.block(loop.step, (arguments, {}), lambda _: nullcontext())
+
+    # A plain mistake in the user's code shows here, before anything is blamed on tracing.
+    scanned: Scanned = chain.whole(eager_scan, ((replace(loop, step=block),), {}))
+    if not is_planning():  # or else the enclosing trace has taken in every step
+        caution(
+            f"this scan cannot be planned: {cause}\nIts steps are checkpointed in segments "
+            "instead, which saves memory, but the budget is not guaranteed."
+        )
+    return scanned
 
 
 def in_slices(
@@ -204,7 +231,9 @@ def _may_match(first: Shape, second: Shape) -> bool:
 
 def _described(tree: _Tree, path: str) -> str:
     if path in tree.found:
-        return f"{tree.found[path].dtype.name} of shape {tree.found[path].shape}"
+        dtype = tree.found[path].dtype
+        name = getattr(dtype, "name", None) or str(dtype).rpartition(".")[2]
+        return f"{name} of shape {tree.shapes[path]}"
     return "None" if path in tree.leaves else "absent"
 
 

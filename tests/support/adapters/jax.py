@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-TRAITS = {"host_memory", "own_remat", "sliced_draws", "unbounded_loops", "xla"}
+TRAITS = {"host_memory", "own_remat", "sliced_draws", "unbounded_loops", "while_loops", "xla"}
 
 nest, constant, cond = keras.tree, jnp.asarray, jax.lax.cond
 sin, tanh, square, mean, total = jnp.sin, jnp.tanh, jnp.square, jnp.mean, jnp.sum

@@ -13,6 +13,7 @@ TRAITS = {
     "stateful_random",
     "strings",
     "tf_keras",
+    "while_loops",
     "xla",
 }
 

@@ -13,7 +13,7 @@ nest, cast, ones = keras.tree, keras.ops.cast, torch.ones
 sin, tanh, square, sqrt, exp = torch.sin, torch.tanh, torch.square, torch.sqrt, torch.exp
 concat, stack, arange, relu, add_bias = torch.cat, torch.stack, torch.arange, torch.relu, torch.add
 mean, total, reverse, argmax = keras.ops.mean, keras.ops.sum, keras.ops.flip, keras.ops.argmax
-transpose, stop_gradient = keras.ops.transpose, torch.Tensor.detach
+transpose = keras.ops.transpose
 rfft, irfft = torch.fft.rfft, torch.fft.irfft
 
 
@@ -27,6 +27,10 @@ def constant(value, dtype=None):
 
 def as_numpy(x):
     return keras.ops.convert_to_numpy(x) if torch.is_tensor(x) else np.asarray(x)
+
+
+def stop_gradient(x):
+    return torch.as_tensor(x).detach()
 
 
 def shape(x):

@@ -2,8 +2,9 @@
 
 from lowtide.backends.protocol import Backend
 from lowtide.backends.torch import devices, eager, input_gradients, steps
+from lowtide.backends.torch.loops import Loops
 from lowtide.backends.torch.tape import tapes
 
 BACKEND = Backend(
-    "torch", steps, devices, tapes=tapes, input_gradients=input_gradients, eager=eager
+    "torch", steps, devices, loops=Loops(), tapes=tapes, input_gradients=input_gradients, eager=eager
 )

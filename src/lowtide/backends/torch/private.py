@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._functorch import utils as functorch_utils
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -15,6 +16,9 @@ DispatchMode: Any = TorchDispatchMode
 FakeTensor = fake_tensor.FakeTensor
 NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 modes_paused = _disable_current_modes
+function_modes_paused = torch._C.DisableTorchFunction
+FUNCTION_ARGUMENTS = functorch_utils, "unwrap_dead_wrappers"
+"""A function through which the arguments of every `Function.apply` go, which no mode sees."""
 
 
 def fake_mode() -> Any:
@@ -78,6 +82,10 @@ def is_transforming() -> bool:
         or torch.jit.is_tracing()  # type: ignore[attr-defined]
         or torch.compiler.is_exporting()
     )
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def without_autocast() -> Any:

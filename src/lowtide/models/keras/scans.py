@@ -1,11 +1,12 @@
 """A planned loop that also carries what Keras keeps beside tensors: masks, variables and losses."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lowtide import structure
 from lowtide.backends.protocol import Backend
-from lowtide.models.keras import private
+from lowtide.models.keras import private, torch_tracing
 from lowtide.models.keras.added_losses import AddedLosses
 from lowtide.models.keras.call_state import set_masks
 from lowtide.models.keras.stateless import CarriedVariables, carrying
@@ -30,7 +31,11 @@ def scan(
 
     def loop(variables: CarriedVariables) -> tuple[Named, Named]:
         def step(carry: Named, x: Any) -> tuple[Named, Named]:
-            with variables.holding(carry["variables"]) as state, losses.taken() as added:
+            with (
+                traceable_step(backend),
+                variables.holding(carry["variables"]) as state,
+                losses.taken() as added,
+            ):
                 result = f(masked(carry, "carry"), x)
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise TypeError(
@@ -49,6 +54,12 @@ def scan(
     # A call of a model clears the losses of the one before.
     losses.restore(ys["losses"], lambda y, cleared: arrays.sum(y[-1:] if cleared else y, 0))
     return masked(carry, "carry"), ys["y"]
+
+
+def traceable_step(backend: Backend) -> AbstractContextManager[None]:
+    """Make Keras traceable inside a loop's step, which an eager framework traces by itself."""
+    tracer = backend.eager.tracer() if backend.eager else None
+    return torch_tracing.traceable(tracer, nullcontext) if tracer else nullcontext()
 
 
 def with_masks(name: str, tree: Any) -> Named:

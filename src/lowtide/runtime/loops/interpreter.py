@@ -322,15 +322,19 @@ def fixed_interpreter(
 
     `snapshots` needs `snapshot_slots(plan)` slots.
     """
+    moves, tape = fixed_moves(arrays, plan), ArrayStore(arrays, -min(plan.moves), residuals_like)
+    return Interpreter(arrays, moves, run, snapshots if turn_of(plan) else None, tape, from_end)
+
+
+def fixed_moves(arrays: Arrays, plan: LoopPlan) -> Moves:
+    """Return the moves of a plan that is known while tracing."""
     turn = turn_of(plan)
     length = sum(abs(size) for size in plan.moves[: turn + 1])
-    moves = Moves(
+    return Moves(
         table=LoopMove._make(map(arrays.integers, move_table(plan))),
         turn=arrays.integers(turn),
         length=arrays.integers(length),
     )
-    tape = ArrayStore(arrays, -min(plan.moves), residuals_like)
-    return Interpreter(arrays, moves, run, snapshots if turn else None, tape, from_end)
 
 
 def snapshot_slots(plan: LoopPlan) -> int:

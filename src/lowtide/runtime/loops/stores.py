@@ -3,7 +3,7 @@
 A store holds no tensors itself. Its contents are values that a framework's while loop carries.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from lowtide.runtime.loops.arrays import Arrays, Tensor, Tensors
@@ -54,3 +54,59 @@ class ArrayStore:
 
     def join(self, contents: Tensors) -> Tensors:
         return contents
+
+
+class HeldStore:
+    """A stack for loops that run eagerly. It holds the very tensors that it is given."""
+
+    def empty(self) -> dict[int, Tensors]:
+        return {}
+
+    def write(self, contents: dict[int, Tensors], slot: int, record: Tensors) -> Contents:
+        contents[slot] = record
+        return contents
+
+    def read(
+        self, contents: dict[int, Tensors], slot: int, remove: bool
+    ) -> tuple[Contents, Tensors]:
+        return contents, contents.pop(slot) if remove else contents[slot]
+
+
+class Mover(Protocol):
+    """Takes numbered tensors off a device and brings them back, by a schedule's actions."""
+
+    values: dict[int, Tensor]
+
+    def swap_out(self, value: int) -> None: ...
+
+    def swap_in(self, value: int) -> None: ...
+
+    def wait(self, value: int) -> None: ...
+
+
+class MovedStore:
+    """A stack for loops that run eagerly, off the device. Each record has a mover of its own."""
+
+    def __init__(self, mover: Callable[[], Mover]) -> None:
+        self._mover = mover
+
+    def empty(self) -> dict[int, tuple[Mover, int]]:
+        return {}
+
+    def write(self, contents: Contents, slot: int, record: Tensors) -> Contents:
+        mover = self._mover()
+        mover.values.update(enumerate(record))
+        self._move(mover, mover.swap_out, len(record))
+        contents[slot] = mover, len(record)
+        return contents
+
+    def read(self, contents: Contents, slot: int, remove: bool) -> tuple[Contents, Tensors]:
+        mover, count = contents.pop(slot) if remove else contents[slot]
+        return contents, self._move(mover, mover.swap_in, count)
+
+    def _move(self, mover: Mover, start: Callable[[int], None], count: int) -> Tensors:
+        """Carry out a transfer of each tensor, and take the tensors from the mover."""
+        for value in range(count):
+            start(value)
+            mover.wait(value)
+        return [mover.values.pop(value) for value in range(count)]

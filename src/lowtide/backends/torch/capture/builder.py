@@ -117,7 +117,7 @@ def _priced(op: Op, graph: Graph, rates: costs.Rates, is_rigid: bool) -> Op:
     cost = (
         rates.launch if graph.is_view(op) else costs.seconds(op.kind, op.work, given, made, rates)
     )
-    return replace(op, cost=cost, axes=None if is_rigid else op.axes)
+    return replace(op, cost=op.cost or cost, axes=None if is_rigid else op.axes)
 
 
 def _bound_to_strides(graph: Graph) -> set[int]:

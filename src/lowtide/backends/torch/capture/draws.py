@@ -77,5 +77,6 @@ def _seeded_state(device: torch.device, seed: int | torch.Tensor) -> torch.Tenso
 
 
 def _key(state: torch.Tensor) -> bytes:
-    with private.modes_paused():
+    # A function mode, as a default device is, would be handed the method that refuses.
+    with private.modes_paused(), private.function_modes_paused():
         return bytes(unpatched(torch.Tensor.numpy)(state))

@@ -56,7 +56,7 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
 
     def add_input(self, like: torch.Tensor) -> tuple[int, torch.Tensor]:
         """Add an input that a real tensor stands for, and return it with a fake that does too."""
-        if not private.is_plain(like):
+        if not (private.is_plain(like) or isinstance(like, FakeTensor)):  # as in a loop's step
             raise NotImplementedError(f"it uses a {type(like).__name__} that is no dense array")
         with private.modes_paused(), self._fake_mode:
             options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
@@ -87,6 +87,11 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         for tensor in tensors:
             self.aliases.unbind(tensor)
             self._fakes.pop(id(tensor), None)
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor is an input of this trace, or one of its own fakes."""
+        is_own = isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fake_mode
+        return is_own or self.aliases.get(tensor) is not None
 
     def alias_of(self, tensor: torch.Tensor) -> Alias:
         if (alias := self.aliases.get(tensor)) is not None:
@@ -232,7 +237,7 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
             operator, args, kwargs, operands, [*fresh, *(operands[p] for p in places)]
         )
         kernel = Kernel(operator, template, options, tuple(picks))
-        if table.may_draw(operator, named):
+        if call.results and table.may_draw(operator, named):
             kernel = replace(kernel, draws_on=devices.device_of(call.results or operands))
         self._add(call, kernel, places)
         return returned.get(id(result), result) if torch.is_tensor(result) else result

@@ -78,7 +78,7 @@ class Halves:
         for value, cotangent in zip(
             self._layout.cotangents, compress(upstream, self._layout.live), strict=True
         ):
-            frame.values[value] = _with_strides(cotangent.detach(), strides[value])
+            frame.values[value] = with_strides(cotangent.detach(), strides[value])
         upstream.clear()
         for part, bucket in zip(self._parts, self._layout.handovers.values(), strict=False):
             follow(part, frame)
@@ -109,7 +109,7 @@ def _needed_by(graph: Graph, schedule: Schedule) -> set[int]:
     return needed
 
 
-def _with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
+def with_strides(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     """Return the tensor as it was traced. A sum's cotangent, say, is one number in memory."""
     if tensor.stride() == strides:
         return tensor

@@ -7,6 +7,7 @@ from typing import Any
 
 from lowtide import backends
 from lowtide.budget import Budget
+from lowtide.models.keras.scans import traceable_step
 from lowtide.runtime.loops import choices
 from lowtide.transforms import scan as loops
 from lowtide.transforms.context import is_in_rolled_loop
@@ -44,7 +45,12 @@ class Recurrence:
     def scan(self, step: Callable[..., Any], start: Named, xs: Any) -> tuple[Named, Named]:
         """Run a planned loop over the second axis of `xs`."""
         backend = backends.load(self.backend)
-        return loops.scan(backend, step, start, xs, AUTO, reverse=self.go_backwards, axis=1)
+
+        def traceable(carry: Named, item: Any) -> Any:
+            with traceable_step(backend):
+                return step(carry, item)
+
+        return loops.scan(backend, traceable, start, xs, AUTO, reverse=self.go_backwards, axis=1)
 
     def in_order_of_steps(self, ys: Any) -> Any:
         """Return the loop's stacked results with the batch first, in the order of its steps."""
