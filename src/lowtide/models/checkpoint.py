@@ -8,12 +8,13 @@ from typing import Any
 
 from lowtide import backends
 from lowtide.backends.protocol import Backend
-from lowtide.budget import BudgetLike
+from lowtide.budget import Budget, BudgetLike
 from lowtide.models import kinds
 from lowtide.models.keras.detect import has_symbols
 from lowtide.models.keras.hooks import disguised
 from lowtide.models.taped.call import PlannedCall
-from lowtide.models.taped.layer_checkpoints import checkpointed_call, layer_count
+from lowtide.models.taped.layer_checkpoints import checkpointed_call, is_one_block, layer_count
+from lowtide.models.torch.hooks import outside_compiler, uncompiled
 from lowtide.models.traced_block import traced_block
 from lowtide.notices import Warner
 from lowtide.planning.search.stages import Recompute
@@ -24,11 +25,15 @@ from lowtide.transforms.options import Options, SwapLike, check_options, decorat
 # A model this small, called by another layer, is a block that its user has marked.
 _LARGEST_BLOCK = 16
 
+# Only a plan can be fused, so under torch.compile a block without a budget gets one too.
+_AS_A_PLAN = Options(Budget("none"), saves=False)
+
 # `checkpoint(block, budget)(x)` makes a new wrapper at every step, so plans are kept by block.
 _planned: dict[tuple[int, str, Options], PlannedCall] = {}
 
 
 @unconverted
+@uncompiled
 def checkpoint(
     fn: Callable[..., Any] | BudgetLike = None,
     budget: BudgetLike = None,
@@ -85,6 +90,8 @@ def checkpoint(
         if options is not None:
             return _planned_call(backend, owner or call, options)(call, owner, args, kwargs)
         model = owner if _is_whole_model(owner) else None
+        if backend.eager and backend.eager.is_compiler_wanted() and is_one_block(model):
+            return _planned_call(backend, owner or call, _AS_A_PLAN)(call, owner, args, kwargs)
         return checkpointed_call(backend.tapes, call, args, kwargs, split_by=model)
 
     def around_layer(layer: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -105,7 +112,7 @@ def checkpoint(
             call = fn if backend.tapes is None else backend.tapes.convertible(fn)
             return run(backend, _layer_of_method(fn, args), call, args, kwargs)
 
-        return prevent_unwrapping(disguised(wrapper, fn))
+        return prevent_unwrapping(disguised(outside_compiler(wrapper, fn), fn))
 
     return decorate if target is None else decorate(target)
 

@@ -74,7 +74,7 @@ def function(
         recompute: Whether operations may run again. "cheap" excludes convolutions and products.
         split: Whether large operations may run slice by slice, where that makes the budget
             reachable or the step quicker.
-        jit_compile: Whether TensorFlow compiles the step with XLA.
+        jit_compile: Whether TensorFlow compiles the step with XLA, or PyTorch with Inductor.
         backend: "tensorflow", "jax" or "torch", for when the arguments and the code do not tell.
         donate_argnums: The arguments whose memory the step may reuse, as in jax.jit.
 

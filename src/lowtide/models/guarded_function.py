@@ -1,7 +1,7 @@
 """`function` where a step's Python is expected to run every time, so that its trace is guarded."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property, wraps
+from functools import cached_property, partial, wraps
 from typing import Any
 
 from lowtide.backends.protocol import Backend, Call, Eager
@@ -11,6 +11,7 @@ from lowtide.models.taped.binding import Failures, guarded_call, recorded
 from lowtide.models.taped.call import PlannedCall
 from lowtide.models.taped.guards import Guards, guards_for
 from lowtide.models.taped.side_effects import Recording, replay
+from lowtide.models.torch import hooks
 from lowtide.transforms.context import is_planning, planning
 from lowtide.transforms.function import PlannedFunction
 
@@ -21,12 +22,26 @@ class GuardedFunction(PlannedFunction):
     There a step that cannot be traced runs as it is, and the calls of its models are planned.
     """
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._entry = hooks.outside_compiler(GuardedFunction._call)
+        hooks.skip_frames(GuardedFunction.__call__)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._entry(self, args, kwargs)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         backend = self.backend(args, kwargs)
         if backend.eager is None:
             return super().__call__(*args, **kwargs)
         if is_planning():
-            return self.fn(*args, **kwargs)
+            return backend.eager.resumed(self.fn, *args, **kwargs)
+        if self.options.xla:
+            return self._compiled(self, backend, args, kwargs)
+        return self._guarded(backend, args, kwargs)
+
+    def _guarded(self, backend: Backend, args: Any, kwargs: Any) -> Any:
+        assert backend.eager is not None
         guards = self._guards(backend, args, kwargs)
         call = guarded_call(backend.steps, guards, args, kwargs)
         entry = self.plans.get(call)
@@ -37,7 +52,7 @@ class GuardedFunction(PlannedFunction):
         ):
             (args, kwargs, _), _ = call.rebuild(call.tensors)
             with planning():
-                return self.fn(*args, **kwargs)
+                return backend.eager.resumed(self.fn, *args, **kwargs)
         cause = None
         if entry or not (self._failures.are_final or call in self._failures):
             try:
@@ -63,13 +78,18 @@ class GuardedFunction(PlannedFunction):
     def traceable(self, backend: Backend) -> Callable[..., Any]:
         if backend.eager is None:
             return self.fn
+        fn = partial(backend.eager.resumed, self.fn)
 
         def step(args: Any, kwargs: Any, held: list[Any]) -> Recording:
             # The guards are found anew, since a plan that kept them would keep a model alive.
             with planning():
-                return recorded(self.fn, self._guards(backend, args, kwargs), args, kwargs, held)
+                return recorded(fn, self._guards(backend, args, kwargs), args, kwargs, held)
 
         return step
+
+    @cached_property
+    def _compiled(self) -> Callable[..., Any]:
+        return hooks.outside_compiler(GuardedFunction._guarded, is_asked=True)
 
     @cached_property
     def _failures(self) -> Failures:
@@ -87,7 +107,7 @@ class GuardedFunction(PlannedFunction):
         def around(model: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             return self._calls(counting(eager, guards.objects, call), model, args, kwargs)
 
-        with kinds.calls_wrapped(_outermost(guards.layers), around):
+        with eager.compiler_paused(), kinds.calls_wrapped(_outermost(guards.layers), around):
             return self.fn(*args, **kwargs)
 
 

@@ -1,6 +1,6 @@
 """Checks that a schedule is legal, and follows its memory step by step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lowtide.graph import Graph, Op
 from lowtide.graph.costs import Link
@@ -34,6 +34,8 @@ class Simulation:
     """The allocations that were made before the step."""
     allocations: list[tuple[int, int]]
     """(chunk, bytes) as the allocator sees them; negative bytes give the chunk back."""
+    held: list[int] = field(default_factory=list)
+    """The memory held just before each run step."""
 
 
 def simulate(graph: Graph, schedule: Schedule, link: Link | None = None) -> Simulation:
@@ -43,6 +45,7 @@ def simulate(graph: Graph, schedule: Schedule, link: Link | None = None) -> Simu
     inputs, settled = set(graph.inputs), len(memory.allocations)
     done = [False] * len(graph.ops)
     profile: list[int] = []
+    held: list[int] = []
     cost, peak, highest, peak_step = 0.0, graph.resident, -1, -1
     for position, (action, target) in enumerate(schedule):
         if action == "free":
@@ -67,6 +70,7 @@ def simulate(graph: Graph, schedule: Schedule, link: Link | None = None) -> Simu
             raise IllegalScheduleError(f"{op.name} makes a value that is still held")
         done[target] = True
         cost += op.cost
+        held.append(memory.used)
         profile.append(memory.run(op, _freed_next(schedule, position) if op.reuses else []))
         if profile[-1] > highest:
             highest, peak_step = profile[-1], position
@@ -86,6 +90,7 @@ def simulate(graph: Graph, schedule: Schedule, link: Link | None = None) -> Simu
         peak_step=peak_step,
         resident=memory.allocations[:settled],
         allocations=memory.allocations[settled:],
+        held=held,
     )
 
 

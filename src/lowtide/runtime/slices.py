@@ -7,14 +7,20 @@ It equals this loop, in which each result is either a row of slices or their sum
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from lowtide.graph import MADE, Op, Piece, SliceLoop
+from lowtide.graph import MADE, Graph, Op, Piece, SliceLoop
 from lowtide.graph.axes import Combine, Factor, Shape
-from lowtide.planning.slicing.pricing import is_narrow
+from lowtide.graph.costs import Rates
+from lowtide.planning.schedule import with_frees
+from lowtide.planning.slicing.pricing import Sliceable, is_narrow, one_trip
+from lowtide.planning.stretches import stretches
+from lowtide.runtime.stretches import Compiler, Fused
 
 Array = Any
 
@@ -109,7 +115,33 @@ class Kit(Protocol):
         """Return `carry` after `carry = step(trip, carry)`, in a loop that compiles once."""
 
 
-def run_in_slices(loop: SliceLoop, inputs: Sequence[Array], kit: Kit) -> list[Array]:
+class Fusion(NamedTuple):
+    """The compiled stretches of a loop's trip, for a framework that runs kernels one by one."""
+
+    stretches: Mapping[int, Fused]
+    """By the index of the first operation."""
+    kit: Kit
+    """One that overwrites nothing."""
+
+
+def fused_in(
+    loop: SliceLoop, rates: Rates, can_fuse: Callable[[Op], bool], compiler: Compiler, spare: int
+) -> dict[int, Fused]:
+    """Choose stretches with which a trip takes at most `spare` bytes more than without them."""
+    trip = one_trip(loop, Sliceable(Graph((), (), (), ()), rates))
+    trip = replace(trip, ops=trip.ops[: len(loop.ops)])
+
+    def is_same_in_all_trips(op: Op) -> bool:
+        return can_fuse(op) and not _placed(loop, op)
+
+    schedule = with_frees(trip, range(len(trip.ops)))
+    found = stretches(trip, schedule, is_same_in_all_trips, spare, kept=loop.outputs)
+    return {schedule[each.start].target: Fused(each, loop.ops, compiler) for each in found}
+
+
+def run_in_slices(
+    loop: SliceLoop, inputs: Sequence[Array], kit: Kit, fusion: Fusion | None = None
+) -> list[Array]:
     """Return the results of a loop."""
     makers = {value: op for op in loop.ops for value in op.outputs}
     last_use = {v: index for index, op in enumerate(loop.ops) for v in (*op.inputs, *op.outputs)}
@@ -119,10 +151,15 @@ def run_in_slices(loop: SliceLoop, inputs: Sequence[Array], kit: Kit) -> list[Ar
         def step(trip: Array, carry: list[Array]) -> list[Array]:
             start, totals = first + trip * rows, dict(zip(loop.outputs, carry, strict=True))
             arrays = dict(zip(loop.inputs, inputs, strict=True))
+            done = 0
             for index, op in enumerate(loop.ops):
-                made = _run(loop, op, [arrays[value] for value in op.inputs], start, rows, kit)
-                arrays.update(zip(op.outputs, made, strict=True))
-                del made
+                if fusion and (fused := fusion.stretches.get(index)):
+                    apply = partial(_run, loop, start=start, rows=rows, kit=fusion.kit)
+                    done = fused.stretch.members[-1] + 1 if fused.run(arrays, apply) else done
+                if index >= done:
+                    made = _run(loop, op, [arrays[value] for value in op.inputs], start, rows, kit)
+                    arrays.update(zip(op.outputs, made, strict=True))
+                    del made
                 for value in filter(totals.__contains__, op.outputs):
                     result = results[loop.outputs.index(value)]
                     totals[value] = result.add(totals[value], arrays[value], start, rows, kit)
@@ -156,18 +193,24 @@ def _run(
     if op.kind == "random" and made.factor:
         before, after = made.factor.around(made.whole.shape)
         return [kit.draw(op, inputs, shape, Window(before, loop.length, after, start, rows))]
-    factors = [loop.pieces[value].factor for value in (*op.inputs, *op.outputs)]
-    if op.axes is None or not any(factors):
+    if op.axes is None or (factor := _placed(loop, op)) is None:
         return kit.run(op, inputs, shape)
-    labels, border = (*op.axes.inputs, *op.axes.outputs), op.axes.border
-    factor, letters = next((f, each) for f, each in zip(factors, labels, strict=True) if f)
-    span = Span(factor, loop.length, start, rows)
+    span, border = Span(factor, loop.length, start, rows), op.axes.border
     if border and factor.axis == border.axis:
         is_crop = border.before + border.after < 0
         return [inputs[border.place] if is_crop else kit.pad(op, inputs, span)]
-    if letters[factor.axis] in op.axes.by_position:
-        return [kit.run_at(op, inputs, shape, span)]
-    return kit.run(op, inputs, shape)
+    return [kit.run_at(op, inputs, shape, span)]
+
+
+def _placed(loop: SliceLoop, op: Op) -> Factor | None:
+    """Return the sliced axis of a traced operation that has to know where its slice lies."""
+    factors = [loop.pieces[value].factor for value in (*op.inputs, *op.outputs)]
+    if op.axes is None or not any(factors):
+        return None
+    labels, border = (*op.axes.inputs, *op.axes.outputs), op.axes.border
+    factor, letters = next((f, each) for f, each in zip(factors, labels, strict=True) if f)
+    is_at_border = border and factor.axis == border.axis
+    return factor if is_at_border or letters[factor.axis] in op.axes.by_position else None
 
 
 def _taken(array: Array, piece: Piece, length: int, start: Array, rows: int, kit: Kit) -> Array:

@@ -27,6 +27,8 @@ class Options:
     split: bool = True
     """Whether large operations may run in slices."""
     xla: bool = False
+    saves: bool = True
+    """Whether a call under a tape keeps its residuals, or else only its inputs."""
     reserve: int = 0
     """Bytes of the budget that are left free, because steps took more than was planned."""
     capped: bool = True

@@ -134,6 +134,8 @@ class TapedCalls:
         results, fresh = joint.attach(call.tensors, results, lambda g: self._backward(pending, g))
         holding.gradients = joint.gradient_bytes if fresh else 0
         ledger.open(holding)
+        if not self._options.saves:
+            ledger.take(holding)
         pending = _Pending(first, traced, arguments, kept, plan, program, holding, ledger)
         return joint.unpack(results)
 

@@ -50,3 +50,27 @@ class Eager(Protocol):
 
     def trace_with_gradient(self, fn: Callable[..., Any], call: Call) -> Trace:
         """Trace a forward pass and a backward pass from its results, as under a user's tape."""
+
+    def outside_compiler(
+        self,
+        fn: Callable[..., Any],
+        without_gradients: Callable[..., Any] | None = None,
+        is_asked: bool = False,
+    ) -> Callable[..., Any]:
+        """Return `fn`, which is lowtide's, as a function that the framework's compiler stops at.
+
+        Plans that are made inside it are fused if its caller is compiled, or if that `is_asked`.
+        While gradients are off, `without_gradients` runs in its place, and is compiled as usual.
+        """
+
+    def is_compiler_wanted(self) -> bool:
+        """Whether a plan that is made now would be fused."""
+
+    def resumed(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call the user's function under the compiler that `outside_compiler` has stopped."""
+
+    def compiler_paused(self) -> AbstractContextManager[None]:
+        """Have compiled functions run as plain Python in a block, and the plans in them fused."""
+
+    def skip_frames(self, fn: Callable[..., Any]) -> None:
+        """Keep the compiler from starting at a function that only passes its call on."""

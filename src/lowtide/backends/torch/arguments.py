@@ -11,7 +11,7 @@ import torch
 
 from lowtide import structure
 from lowtide.backends.protocol import Call
-from lowtide.backends.torch import private
+from lowtide.backends.torch import compiling, private
 from lowtide.runtime.cache_keys import ByIdentity, static_key
 
 _ATOMS = (
@@ -70,6 +70,7 @@ def settings() -> Hashable:
         *(torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled),
         *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()),
         *(torch.are_deterministic_algorithms_enabled(), private.has_global_hooks()),
+        compiling.is_wanted(),
     )
 
 

@@ -8,12 +8,21 @@ from lowtide.backends.torch.arguments import key_of, opened, stand_in
 from lowtide.backends.torch.capture import session
 from lowtide.backends.torch.capture.optimizers import state_bytes
 from lowtide.backends.torch.capture.tracer import Tracer
+from lowtide.backends.torch.compiling import is_wanted as is_compiler_wanted
+from lowtide.backends.torch.compiling import outside_compiler, resumed
+from lowtide.backends.torch.compiling import paused as compiler_paused
+from lowtide.backends.torch.private import skip_frames
 from lowtide.backends.torch.tape.example import ExampleTrace as trace_with_gradient
 
 __all__ = [
+    "compiler_paused",
     "count_state",
+    "is_compiler_wanted",
     "key_of",
     "opened",
+    "outside_compiler",
+    "resumed",
+    "skip_frames",
     "stand_in",
     "state_bytes",
     "trace_with_gradient",

@@ -1,11 +1,14 @@
 """All that lowtide uses of PyTorch's private interfaces. Each has a canary test."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch._functorch import utils as functorch_utils
+from torch._C._dynamo import eval_frame as frames
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -19,6 +22,10 @@ modes_paused = _disable_current_modes
 function_modes_paused = torch._C.DisableTorchFunction
 FUNCTION_ARGUMENTS = functorch_utils, "unwrap_dead_wrappers"
 """A function through which the arguments of every `Function.apply` go, which no mode sees."""
+hidden_from_dynamo: Any = torch._disable_dynamo
+dynamo_callback, set_dynamo_callback = frames.get_eval_frame_callback, frames.set_eval_frame
+
+_ALLOCATION = re.compile(r"= empty_strided\w*\(\(([\d, ]*)\), \([\d, ]*\), .*?torch\.(\w+)")
 
 
 def fake_mode() -> Any:
@@ -144,3 +151,54 @@ def has_own_step(optimizer: torch.optim.Optimizer) -> bool:
 def note_step(optimizer: torch.optim.Optimizer) -> None:
     """Tell a scheduler that its optimizer has stepped, or it warns that it came first."""
     vars(optimizer)["_opt_called"] = True
+
+
+def skip_frames(fn: Callable[..., Any]) -> None:
+    """Keep Dynamo from compiling a function's own frames. It still compiles those of its callees."""
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(fn.__code__, strategy)
+
+
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
+
+
+def stop_counting_frames() -> None:
+    """Keep a running call with fullgraph=True from complaining that no frame was compiled."""
+    frames.set_fullgraph_compiled_frame_count(-1)
+
+
+def hooks_on_compiled_calls(choose: Callable[[Any], Any]) -> list[tuple[Any, str, Any]]:
+    """Return hooks with which `choose` exchanges the callback that a compiled function installs."""
+    from torch._dynamo import eval_frame
+
+    return [
+        (eval_frame, "_callback_from_stance", lambda usual, callback: choose(usual(callback))),
+        # Without a count, fullgraph=True does not complain that nothing was compiled.
+        (eval_frame, "set_fullgraph_compiled_frame_count", lambda usual, count: 0),
+    ]
+
+
+def rounding_as_eager() -> Any:
+    """Have what is traced and compiled in a block round half precision after each operator."""
+    from torch._inductor import config
+
+    return config.patch(emulate_precision_casts=True)
+
+
+def inductor_compiled(module: torch.fx.GraphModule) -> tuple[Callable[..., Any], int]:
+    """Compile a traced module. Return it with the sum of the bytes that its code allocates."""
+    from torch._inductor import compile as compile_module
+    from torch._inductor.graph import GraphLowering
+
+    fakes = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    sources, before = list[str](), GraphLowering.save_output_code
+    GraphLowering.save_output_code = sources.append
+    try:
+        function: Any = compile_module(module, fakes, {"comprehensive_padding": False})
+    finally:
+        GraphLowering.save_output_code = before
+    return function, sum(
+        math.prod(map(int, re.findall(r"\d+", shape))) * getattr(torch, dtype).itemsize
+        for shape, dtype in _ALLOCATION.findall("".join(sources[-1:]))
+    )

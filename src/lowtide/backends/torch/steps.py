@@ -8,6 +8,7 @@ import torch
 
 from lowtide import structure
 from lowtide.backends.protocol import Call, Program
+from lowtide.backends.torch import compiling
 from lowtide.backends.torch.arguments import bind, opened
 from lowtide.backends.torch.capture import session
 from lowtide.backends.torch.tracing import StepTrace, run_plain
@@ -19,7 +20,8 @@ __all__ = ["any_size", "bind", "leaves", "mark_cut", "trace"]
 def trace(
     fn: Callable[..., Any], call: Call, repeatable: bool = False, xla: bool = False
 ) -> StepTrace:
-    return StepTrace(fn, call)
+    with compiling.paused(is_asked=xla):
+        return StepTrace(fn, call)
 
 
 def any_size(fn: Callable[..., Any], call: Call, stream: int, xla: bool) -> Program:

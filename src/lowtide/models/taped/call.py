@@ -14,7 +14,7 @@ from lowtide.models.taped.binding import Failures, guarded_call, recorded
 from lowtide.models.taped.guards import Guards, guards_for
 from lowtide.models.taped.layer_checkpoints import checkpointed_call
 from lowtide.models.taped.side_effects import Recording, replay
-from lowtide.notices import Warner
+from lowtide.notices import Silent, Warner
 from lowtide.structure import Outline
 from lowtide.transforms.context import is_planning, planning
 from lowtide.transforms.options import Options
@@ -42,7 +42,8 @@ class PlannedCall:
         self.calls = TapedCalls(backend, self.tapes, options, counts_resident)
         self._counts_resident, self._cuts = counts_resident, cut_layers
         self._failures = Failures(backend)
-        self._warn = Warner()
+        # A plain checkpoint promises no budget, and loses only its fusion if it cannot be traced.
+        self._warn = Warner() if options.saves else Silent()
 
     def __call__(self, fn: Callable[..., Any], owner: Any, args: Any, kwargs: Any) -> Any:
         """Return `fn(*args, **kwargs)`. `owner` is the layer that `fn` belongs to, if any."""

@@ -33,11 +33,10 @@ def checkpointed_call(
     """
     if not tapes.may_differentiate():
         return fn(*args, **kwargs)
-    total = 0 if split_by is None else layer_count(split_by)
     chain = tapes.chain(spare)
-    if total < _FEWEST_LAYERS:
+    if is_one_block(split_by):
         return chain.single(_with_todays_closure(fn), (args, kwargs), _captured(args, kwargs))
-    kind, size = kind_of(split_by), math.sqrt(total)
+    kind, size = kind_of(split_by), math.sqrt(layer_count(split_by))
     segments = _Segments(chain, size)
     with (
         kind.calls_wrapped(_blocks(split_by, 2 * size), segments.call),
@@ -50,6 +49,11 @@ def checkpointed_call(
             "its sub-layers in Python. If call is a tf.function, remove that or give a budget."
         )
     return result
+
+
+def is_one_block(split_by: Any) -> bool:
+    """Whether `checkpointed_call` has too few sub-layers to make segments of."""
+    return split_by is None or layer_count(split_by) < _FEWEST_LAYERS
 
 
 def layer_count(layer: Any) -> int:

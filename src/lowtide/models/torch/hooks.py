@@ -4,11 +4,47 @@ import functools
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
+from lowtide import backends
+from lowtide.backends.protocol import Eager
 from lowtide.errors import UnsupportedError
 from lowtide.models.protocol import Around
 from lowtide.runtime.patches import patched, twin_with, unpatched
+from lowtide.runtime.user_code import Function
+
+
+def outside_compiler(
+    fn: Callable[..., Any],
+    without_gradients: Callable[..., Any] | None = None,
+    is_asked: bool = False,
+) -> Callable[..., Any]:
+    """Return `fn` as a function that torch.compile stops at. See `Eager.outside_compiler`."""
+    if "torch" not in sys.modules:
+        return fn
+    return _eager().outside_compiler(fn, without_gradients, is_asked)
+
+
+def uncompiled(fn: Function) -> Function:
+    """Keep torch.compile out of a function that is defined before PyTorch may be imported."""
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "torch._dynamo" not in sys.modules:
+            return fn(*args, **kwargs)
+        return sys.modules["torch"].compiler.disable(fn)(*args, **kwargs)
+
+    return cast(Function, call)
+
+
+def skip_frames(fn: Callable[..., Any]) -> None:
+    if "torch" in sys.modules:
+        _eager().skip_frames(fn)
+
+
+def _eager() -> Eager:
+    backend = backends.load("torch")
+    return backend.needs(backend.eager, "torch.compile")
 
 
 def calls_wrapped(layers: Iterable[Any], around: Around) -> AbstractContextManager[None]:
@@ -23,11 +59,22 @@ def calls_wrapped(layers: Iterable[Any], around: Around) -> AbstractContextManag
 def twin(layer: Any, around: Around) -> Any:
     """Return a module with the same parameters and attributes, whose calls go through `around`."""
 
-    @functools.wraps(layer.__class__.forward)
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def wrapped(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return around(layer, layer.forward, args, kwargs)
 
-    return twin_with(layer, "forward", forward)
+    def called(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__class__.__call__(self, *args, **kwargs)
+
+    forward = outside_compiler(
+        wrapped, lambda _, /, *args, **kwargs: layer.forward(*args, **kwargs)
+    )
+    functools.update_wrapper(forward, layer.__class__.forward, updated=())
+    other = twin_with(layer, "forward", forward)
+    # Dynamo looks for `forward` in the class that the twin passes for, but not for `__call__`.
+    type(other).__call__ = outside_compiler(
+        called, lambda _, /, *args, **kwargs: layer(*args, **kwargs)
+    )
+    return other
 
 
 class _Wrapping:
@@ -54,13 +101,14 @@ def wrap_forward(module: Any, around: Around, settings: Any) -> None:
     """Send all calls of one module through `around`, from now on, in place of any earlier one."""
     unwrap_forward(module)
 
-    @functools.wraps(module.forward, updated=())
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
         # Another library may have wrapped this function, and then calls it even after its removal.
         if _wrapping_of(module) is not wrapping:
             return wrapping.plain(*args, **kwargs)
         return around(module, wrapping.plain, args, kwargs)
 
+    forward = outside_compiler(wrapped, unpatched(module.forward))
+    functools.update_wrapper(forward, module.forward, updated=())
     wrapping = _Wrapping(module, forward, settings)
     vars(module).update(forward=forward, __getstate__=wrapping)
 

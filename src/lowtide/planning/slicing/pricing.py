@@ -94,7 +94,7 @@ class Pricer:
         return counts[min(bisect.bisect_left(counts, True, key=is_enough), len(counts) - 1)]
 
     def _order_of(self, loop: SliceLoop) -> list[int]:
-        order = frugal_order(_body(loop, self._step))
+        order = frugal_order(one_trip(loop, self._step))
         return [index for index in order if index < len(loop.ops)]
 
     def _price(self, loop: SliceLoop) -> Price:
@@ -102,7 +102,7 @@ class Pricer:
         return Price(int(scratch * self._corrections.get(loop.pieces, 1)), cost)
 
     def _estimate_of(self, loop: SliceLoop) -> Price:
-        body = self._step.fused(_body(loop, self._step))
+        body = self._step.fused(one_trip(loop, self._step))
         simulation = simulate(body, with_frees(body, frugal_order(body)))
         buffers = sum(_buffer(loop.pieces[value], loop.length) for value in loop.outputs)
         return Price(simulation.peak - body.resident + buffers, simulation.cost * loop.count)
@@ -129,7 +129,7 @@ def _nameless(loop: SliceLoop) -> SliceLoop:
     return replace(loop, ops=tuple(ops))
 
 
-def _body(loop: SliceLoop, step: Sliceable) -> Graph:
+def one_trip(loop: SliceLoop, step: Sliceable) -> Graph:
     """Return one trip of a loop. After the loop's own operations come those that store results."""
     share, rates = loop.rows / loop.length, step.rates
 

@@ -31,6 +31,8 @@ class Recording(NamedTuple):
     strides: dict[int, tuple[int, ...]]
     """By value."""
     device: torch.device
+    fuses: bool
+    """Whether the user has asked for a compiler."""
 
 
 class Builder:
@@ -47,12 +49,13 @@ class Builder:
         """Values that effects have to wait for."""
         self.conditions: tuple[int, ...] = ()
         """Flags without which the effects that are added now do not happen."""
+        self.fuses = False
         self._kernels: list[Kernel] = []
         self._strides: dict[int, tuple[int, ...]] = {}
 
     @property
     def recording(self) -> Recording:
-        return Recording(self._kernels, self._strides, self.device)
+        return Recording(self._kernels, self._strides, self.device, self.fuses)
 
     def value(self, like: torch.Tensor | Value, base: int | None = None, extra: int = 0) -> int:
         """Add a value. `extra` is bytes that the fake tensor does not show."""

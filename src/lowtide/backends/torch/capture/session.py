@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from lowtide.backends.torch import private
+from lowtide.backends.torch import compiling, private
 from lowtide.backends.torch.capture.leaves import Leaf
 from lowtide.backends.torch.capture.recorder import Recorder
 from lowtide.errors import LowtideError, TraceError
@@ -56,8 +56,9 @@ def recording(recorder: Recorder, keeps_leaves: bool = False) -> Iterator[list[t
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(draws_refused())
-            with setting(active, recorder), patched(hooks), recorder:
+            with compiling.paused(), setting(active, recorder), patched(hooks), recorder:
                 yield pairs
+                recorder.builder.fuses |= compiling.is_wanted()
             for draws in recorder.draws.values():
                 draws.commit()
         if keeps_leaves and any(a.grad is not b.grad or a[2] != b[2] for a, b in pairs):

@@ -12,7 +12,8 @@ from lowtide.graph.axes import Combine, Shape
 from lowtide.graph.passes.slicing.masks import BITS
 from lowtide.planning.overwriting import spent_inputs
 from lowtide.planning.schedule import with_frees
-from lowtide.runtime.slices import Span, Window, run_in_slices
+from lowtide.runtime.slices import Fusion, Span, Window, run_in_slices
+from lowtide.runtime.stretches import Fused
 
 Tensor = torch.Tensor
 
@@ -27,12 +28,24 @@ def kernel_for(op: Op, recording: Recording) -> Kernel:
     return Kernel(lambda *pieces: torch.cat(pieces, op.axis), slots)
 
 
-def loop_runner(op: Op, graph: Graph, recording: Recording) -> Callable[[list[Any]], list[Any]]:
+def loop_runner(
+    op: Op, recording: Recording, fused: dict[int, Fused]
+) -> Callable[[list[Any]], list[Any]]:
     """Return a function from a loop's inputs to its results, which lie as they were recorded."""
     loop = op.loop
     assert loop is not None
-    kit, strides = _Kit(loop, recording), [recording.strides.get(value) for value in op.outputs]
-    return lambda inputs: list(map(_laid_out, run_in_slices(loop, inputs, kit), strides))
+    kit, fusion = _Kit(recording, _spent_in(loop)), Fusion(fused, _Kit(recording, {}))
+    strides = [recording.strides.get(value) for value in op.outputs]
+    return lambda inputs: list(map(_laid_out, run_in_slices(loop, inputs, kit, fusion), strides))
+
+
+def _spent_in(loop: SliceLoop) -> dict[tuple[int, ...], tuple[int, ...]]:
+    """Return the places of the inputs that each operation may overwrite, by its outputs."""
+    body = Graph(tuple(piece.whole for piece in loop.pieces), loop.ops, loop.inputs, ())
+    schedule = with_frees(body, range(len(loop.ops)))
+    broadcasts = [op.outputs[0] for op in loop.ops if op.source == MADE and op.kind == "view"]
+    spent = spent_inputs(body, schedule, broadcasts)
+    return {loop.ops[schedule[at].target].outputs: each for at, each in spent.items()}
 
 
 def _laid_out(tensor: Tensor, strides: tuple[int, ...] | None) -> Tensor:
@@ -44,13 +57,8 @@ def _laid_out(tensor: Tensor, strides: tuple[int, ...] | None) -> Tensor:
 
 
 class _Kit:
-    def __init__(self, loop: SliceLoop, recording: Recording) -> None:
-        self._recording, self._device = recording, recording.device
-        body = Graph(tuple(piece.whole for piece in loop.pieces), loop.ops, loop.inputs, ())
-        schedule = with_frees(body, range(len(loop.ops)))
-        broadcasts = [op.outputs[0] for op in loop.ops if op.source == MADE and op.kind == "view"]
-        spent = spent_inputs(body, schedule, broadcasts)
-        self._spent = {loop.ops[schedule[at].target].outputs: each for at, each in spent.items()}
+    def __init__(self, recording: Recording, spent: dict[tuple[int, ...], tuple[int, ...]]) -> None:
+        self._recording, self._device, self._spent = recording, recording.device, spent
 
     def run(self, op: Op, inputs: Sequence[Tensor], shape: Shape) -> Sequence[Tensor]:
         kernel = kernel_for(op, self._recording).resized(shape)

@@ -14,7 +14,7 @@ import torch
 
 from lowtide import structure
 from lowtide.backends.protocol import SecondRun
-from lowtide.backends.torch import private
+from lowtide.backends.torch import compiling, private
 from lowtide.backends.torch.capture import session
 from lowtide.backends.torch.tape.segments import Saved, Segment
 from lowtide.runtime.patches import patched
@@ -49,7 +49,7 @@ class Chain(private.DispatchMode):  # type: ignore[misc]
             return fn(*args, **kwargs)
         exposures = [(torch.Tensor, name, self._exposed) for name in ("data_ptr", "numpy")]
         hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, Saved.unpack)
-        with setting(_inside, True), patched(exposures), hooks, self:
+        with compiling.paused(), setting(_inside, True), patched(exposures), hooks, self:
             result = fn(*args, **kwargs)
         self._end_segment()
         self._holding.clear()

@@ -83,6 +83,7 @@ class PlannedCall(torch.autograd.Function):
         return sources[0].new_empty(0, dtype=torch.float32) if results is None else tuple(results)
 
     @staticmethod
+    @private.hidden_from_dynamo
     def backward(ctx: Any, *upstream: Any) -> Any:
         if ctx.is_first:
             ctx.run.start(list(upstream))

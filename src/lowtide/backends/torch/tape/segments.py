@@ -72,6 +72,7 @@ class Saved:
     remade: Tensor | None = field(default=None, init=False)
     is_dropped: bool = field(default=False, init=False)
 
+    @private.hidden_from_dynamo
     def unpack(self) -> Tensor:
         if private.version_of(self.tensor) != self.version:
             raise RuntimeError(_MODIFIED.format(shape=tuple((self.view or self.tensor).shape)))
