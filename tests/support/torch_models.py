@@ -1,4 +1,4 @@
-"""Small PyTorch models, each with something that a trace could get wrong, and ways to train them."""
+"""Small PyTorch models, each with something that a trace could get wrong, and their training."""
 
 import copy
 from dataclasses import dataclass

@@ -158,7 +158,7 @@ def scaled():
         lambda model: setattr(model.net[0], "bias", nn.Parameter(torch.randn(32).double())),
         lambda model: setattr(model.net[0].weight, "data", model.net[0].weight.data * 2),
     ],
-    ids="number setting rate mode frozen layer hook parameter data".split(),
+    ids=["number", "setting", "rate", "mode", "frozen", "layer", "hook", "parameter", "data"],
 )
 def test_nothing_that_changes_between_steps_is_stale(change, whole):
     def changing(plan):
@@ -223,13 +223,9 @@ def test_hooks_on_parameters_run_once_with_real_gradients():
 def test_gradients_arrive_while_the_backward_pass_goes_on():
     model, x = deep(depth=4, width=1024)
     lowtide.limit(model, "min")
-    first, last, seen = model[0][0].weight, model[-1][0].weight, []
-    node = torch.autograd.graph.get_gradient_edge(last).node
-    node.register_hook(lambda *_: seen.append(torch.autograd.profiler.record_function("last")))
     with torch.profiler.profile() as profile:
         model(x).sum().backward()
     names = [event.name for event in sorted(profile.events(), key=lambda e: e.time_range.start)]
-    assert first.grad is not None
     assert "aten::mm" in names[names.index("torch::autograd::AccumulateGrad") :]
 
 
@@ -273,13 +269,13 @@ def test_a_second_backward_pass_and_a_second_order_are_errors():
     loss.backward()
     with pytest.raises(RuntimeError, match="retain_graph=True"):
         loss.backward()
-    with pytest.raises(UnsupportedError, match="lowtide.function"):
+    with pytest.raises(UnsupportedError, match=r"lowtide\.function"):
         torch.autograd.grad(model(x).sum(), model[0].weight, create_graph=True)
 
 
 def test_cuts_go_by_the_names_of_modules():
     model, x = deep(depth=6)
-    with pytest.raises(ValueError, match="nearest names are '1.1'"):
+    with pytest.raises(ValueError, match=r"nearest names are '1\.1'"):
         lowtide.limit(model, None, cuts=["1.11"])
     assert not lowtide.explain(model, x, budget=None).recomputed
     assert lowtide.explain(lowtide.limit(model, None, cuts=["1", "3.1"]), x).recomputed

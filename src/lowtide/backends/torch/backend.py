@@ -6,5 +6,11 @@ from lowtide.backends.torch.loops import Loops
 from lowtide.backends.torch.tape import tapes
 
 BACKEND = Backend(
-    "torch", steps, devices, loops=Loops(), tapes=tapes, input_gradients=input_gradients, eager=eager
+    "torch",
+    steps,
+    devices,
+    loops=Loops(),
+    tapes=tapes,
+    input_gradients=input_gradients,
+    eager=eager,
 )

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._functorch import utils as functorch_utils
 from torch._C._dynamo import eval_frame as frames
+from torch._compile import _disable_dynamo
+from torch._functorch import utils as functorch_utils
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -22,7 +23,7 @@ modes_paused = _disable_current_modes
 function_modes_paused = torch._C.DisableTorchFunction
 FUNCTION_ARGUMENTS = functorch_utils, "unwrap_dead_wrappers"
 """A function through which the arguments of every `Function.apply` go, which no mode sees."""
-hidden_from_dynamo: Any = torch._disable_dynamo
+hidden_from_dynamo = _disable_dynamo
 dynamo_callback, set_dynamo_callback = frames.get_eval_frame_callback, frames.set_eval_frame
 
 _ALLOCATION = re.compile(r"= empty_strided\w*\(\(([\d, ]*)\), \([\d, ]*\), .*?torch\.(\w+)")
@@ -154,7 +155,7 @@ def note_step(optimizer: torch.optim.Optimizer) -> None:
 
 
 def skip_frames(fn: Callable[..., Any]) -> None:
-    """Keep Dynamo from compiling a function's own frames. It still compiles those of its callees."""
+    """Keep Dynamo from compiling a function's own frames, but not those of its callees."""
     strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(fn.__code__, strategy)
 

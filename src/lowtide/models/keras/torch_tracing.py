@@ -15,7 +15,7 @@ Watch = Callable[[], AbstractContextManager[None]]
 
 
 def traceable(tracer: Tracer, watch: Watch) -> AbstractContextManager[None]:
-    """Hook Keras's seeds, its `cond`, its names and its building of variables, inside a `with` block."""
+    """Hook Keras's seeds, `cond`, names and building of variables, inside a `with` block."""
     sites = private.torch_sites()
     if sites is None:
         return patched([])

@@ -34,7 +34,7 @@ class Scopes:
         elif caller := self._stack[-1] if self._stack else _caller():
             parent, outer = caller
             if id(parent) not in self._names:
-                paths = getattr(parent, "named_modules", tuple)()
+                paths: Any = getattr(parent, "named_modules", tuple)()
                 self._names[id(parent)] = {id(each): path for path, each in paths}
             name = self._names[id(parent)].get(id(module), name)
         self._stack.append((module, f"{outer}{name}/" if name else outer))
