@@ -30,9 +30,7 @@ def uncompiled(fn: Function) -> Function:
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if "torch._dynamo" not in sys.modules:
-            return fn(*args, **kwargs)
-        return sys.modules["torch"].compiler.disable(fn)(*args, **kwargs)
+        return (_eager().uncompiled(fn) if "torch" in sys.modules else fn)(*args, **kwargs)
 
     return cast(Function, call)
 
@@ -40,6 +38,10 @@ def uncompiled(fn: Function) -> Function:
 def skip_frames(fn: Callable[..., Any]) -> None:
     if "torch" in sys.modules:
         _eager().skip_frames(fn)
+
+
+def unwrapped(module: Any) -> Any:
+    return _eager().unwrapped(module)
 
 
 def _eager() -> Eager:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lowtide.models.protocol import OptimizerState
-from lowtide.models.torch.hooks import calls_wrapped, twin
+from lowtide.models.torch.hooks import calls_wrapped, twin, unwrapped
 
 __all__ = [
     "CALL",
@@ -83,13 +83,3 @@ def is_outermost(layer: Any) -> bool:
         if frame.f_code.co_name == CALL
     )
     return not any(is_layer(each) and vars(each) is not vars(layer) for each in callers)
-
-
-def unwrapped(layer: Any) -> Any:
-    """Return the module inside the wrappers of DistributedDataParallel and torch.compile."""
-    compiled = sys.modules.get("torch._dynamo.eval_frame")
-    wrappers = (
-        sys.modules["torch.nn"].parallel.DistributedDataParallel,
-        *([compiled.OptimizedModule] if compiled else []),
-    )
-    return unwrapped(next(layer.children())) if isinstance(layer, wrappers) else layer
