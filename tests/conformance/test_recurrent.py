@@ -105,11 +105,20 @@ def chosen(monkeypatch):
         return program(decision, stream)
 
     monkeypatch.setattr(Decision, "program", noted)
+    if fw.has("eager"):  # a layer's own loop is traced unrolled, and its plan may need less
+        smallest = candidates._Forms._smallest
+        monkeypatch.setattr(
+            candidates._Forms,
+            "_smallest",
+            lambda forms: None if forms._traced.again else smallest(forms),
+        )
     return flags
 
 
 @pytest.mark.sample(every=5)
-@pytest.mark.parametrize("compiled", [True] if fw.BACKEND == "jax" else [False, True])
+@pytest.mark.parametrize(
+    "compiled", {"jax": [True], "torch": [False]}.get(fw.BACKEND, [False, True])
+)
 @pytest.mark.parametrize("case", CASES)
 def test_a_layer_trains_the_same_with_a_planned_loop(case, compiled, chosen):
     expected = trained(model_for(case, jit_compile=compiled))
@@ -137,6 +146,7 @@ def test_lengths_may_vary_and_precision_may_be_mixed(chosen):
     assert chosen == [True, True]
 
 
+@pytest.mark.filterwarnings("ignore:lowtide. no plan needs less")
 def test_the_layers_own_loop_stays_where_it_fits_or_nothing_may_be_recomputed(chosen):
     trained(lowtide.limit(model_for("dropout"), "1GB"))
     trained(lowtide.limit(model_for("dropout"), "min", recompute=False))

@@ -48,13 +48,25 @@ def cudnn_on_jax(monkeypatch, lengths):
     monkeypatch.setattr(rnn, "lstm", kernel)
 
 
+def cudnn_on_torch(monkeypatch, lengths):
+    from keras.src.backend.torch import rnn
+
+    def kernel(inputs, *rest, portable=rnn._fallback_lstm):
+        lengths.append(inputs.shape[1])
+        return portable(inputs, *rest)
+
+    monkeypatch.setattr(rnn, "_fallback_lstm", kernel)
+
+
 @pytest.fixture
 def lengths(monkeypatch):
     """Let Keras believe in a GPU, and list the length of each sequence that cuDNN is traced for."""
     module = importlib.import_module(f"keras.src.backend.{fw.BACKEND}.rnn")
-    monkeypatch.setattr(module, "_is_gpu_available", lambda: True)
+    check = "_is_cuda_cudnn_available" if fw.BACKEND == "torch" else "_is_gpu_available"
+    monkeypatch.setattr(module, check, lambda: True)
     found = []
-    {"tensorflow": cudnn_on_tensorflow, "jax": cudnn_on_jax}[fw.BACKEND](monkeypatch, found)
+    stand_ins = {"tensorflow": cudnn_on_tensorflow, "jax": cudnn_on_jax, "torch": cudnn_on_torch}
+    stand_ins[fw.BACKEND](monkeypatch, found)
     return found
 
 
@@ -79,7 +91,7 @@ CASES = {
 if fw.BACKEND == "tensorflow":
     CASES["padding"] = lambda: layers.GRU(UNITS, **BOTH), True, {3, 2}
     CASES["padding backwards"] = lambda: layers.LSTM(UNITS, go_backwards=True, **BOTH), True, {3, 2}
-else:
+if fw.BACKEND == "jax":
     CASES["in the inputs' order"] = (
         lambda: layers.LSTM(UNITS, go_backwards=True, **BOTH),
         False,

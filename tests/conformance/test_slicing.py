@@ -84,7 +84,8 @@ def test_masks_dropout_weights_and_ignored_labels_give_the_same_results(
     assert_same(trained(model), expected, 1e-5)
     assert "product" in run_in_loops
     assert ("random" in run_in_loops) == fw.has("sliced_draws")
-    assert ("unpack" in run_in_loops) == (masks == "in bits")
+    if fw.has("sliced_draws"):  # otherwise a whole draw may be repeated instead
+        assert ("unpack" in run_in_loops) == (masks == "in bits")
 
 
 @pytest.mark.slow
@@ -199,6 +200,7 @@ def winners(table):
 
 
 @pytest.mark.sample
+@pytest.mark.filterwarnings("ignore:lowtide. no plan needs less")
 @pytest.mark.parametrize("use", [entropy_of_rescaled, winners])
 def test_an_element_minus_itself_stays_zero(use):
     keys = numbers(67, 1001) / 8

@@ -27,7 +27,8 @@ def explained(model, budget):
 
 def test_a_saved_model_keeps_its_cuts(library):
     model = library.models.load_model(FIXTURES / f"cut.{library.__name__}.keras")
-    assert_close(model(rows(2, 8)), np.load(FIXTURES / f"cut.{library.__name__}.npy"))
+    found = fw.as_numpy(model(rows(2, 8)))
+    assert_close(found, np.load(FIXTURES / f"cut.{library.__name__}.npy"))
     report = explained(model, "1GB")
     recomputed = {row.name for row in report.layers if row.recomputed >= 4096 * 32 * 4}
     assert recomputed >= {f"layer{index}" for index in (0, 1, 2, 4, 5, 6)}

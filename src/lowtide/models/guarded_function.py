@@ -24,13 +24,13 @@ class GuardedFunction(PlannedFunction):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._entry = hooks.outside_compiler(GuardedFunction._call)
+        self._entry = hooks.outside_compiler(GuardedFunction.run_uncompiled)
         hooks.skip_frames(GuardedFunction.__call__)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._entry(self, args, kwargs)
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run_uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         backend = self.backend(args, kwargs)
         if backend.eager is None:
             return super().__call__(*args, **kwargs)
@@ -38,9 +38,9 @@ class GuardedFunction(PlannedFunction):
             return backend.eager.resumed(self.fn, *args, **kwargs)
         if self.options.xla:
             return self._compiled(self, backend, args, kwargs)
-        return self._guarded(backend, args, kwargs)
+        return self.run_guarded(backend, args, kwargs)
 
-    def _guarded(self, backend: Backend, args: Any, kwargs: Any) -> Any:
+    def run_guarded(self, backend: Backend, args: Any, kwargs: Any) -> Any:
         assert backend.eager is not None
         guards = self._guards(backend, args, kwargs)
         call = guarded_call(backend.steps, guards, args, kwargs)
@@ -89,7 +89,7 @@ class GuardedFunction(PlannedFunction):
 
     @cached_property
     def _compiled(self) -> Callable[..., Any]:
-        return hooks.outside_compiler(GuardedFunction._guarded, is_asked=True)
+        return hooks.outside_compiler(GuardedFunction.run_guarded, is_asked=True)
 
     @cached_property
     def _failures(self) -> Failures:

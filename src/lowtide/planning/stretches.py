@@ -169,13 +169,12 @@ def _stretch(
 
 def _stored(graph: Graph, ops: Sequence[Op]) -> set[int]:
     """Estimate which values a compiler keeps in memory: those that cross from loop to loop."""
-    made = {value for op in ops for value in op.outputs}
     stored, last_end = set[int](), -1
     places: dict[int, int] = {}
     for place, op in enumerate(ops):
         if graph.is_view(op):
             continue
-        roots = made.intersection(graph.root[value] for value in op.inputs)
+        roots = places.keys() & {graph.root[value] for value in op.inputs}
         stored.update(root for root in roots if places[root] < last_end)
         places.update(dict.fromkeys(op.outputs, place))
         if op.fusion not in ("view", "cheap", "expensive"):

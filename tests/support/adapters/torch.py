@@ -9,7 +9,7 @@ from lowtide.backends.torch import private
 
 TRAITS = {"nested_metrics", "stateful_random", "unbounded_loops"}
 
-nest, cast, ones = keras.tree, keras.ops.cast, torch.ones
+nest, cast, ones = keras.tree, keras.ops.cast, keras.ops.ones
 sin, tanh, square, sqrt, exp = torch.sin, torch.tanh, torch.square, torch.sqrt, torch.exp
 concat, stack, arange, relu, add_bias = torch.cat, torch.stack, torch.arange, torch.relu, torch.add
 mean, total, reverse, argmax = keras.ops.mean, keras.ops.sum, keras.ops.flip, keras.ops.argmax
@@ -200,16 +200,18 @@ def with_gradients(fn, layers=(), transform=as_usual):
 
 
 def _with_gradient(fn, x, weights):
+    is_inner = any(getattr(each, "requires_grad", False) for each in nest.flatten(x))
     x = nest.map_structure(_watched, x)
     result = fn(x)
     given = [*nest.flatten(x), *(weight.value for weight in weights)]
     total = nest.flatten(result)[0].sum()
     wanted = [each for each in given if each.requires_grad and total.requires_grad]
-    found = torch.autograd.grad(total, wanted, allow_unused=True) if wanted else ()
+    found = wanted and torch.autograd.grad(total, wanted, create_graph=is_inner, allow_unused=True)
     by_id = {id(each): gradient for each, gradient in zip(wanted, found, strict=True)}
     gradients = [torch.zeros_like(x) if by_id.get(id(x)) is None else by_id[id(x)] for x in given]
     count = len(given) - len(weights)
-    result = nest.map_structure(lambda x: x.detach() if torch.is_tensor(x) else x, result)
+    if not is_inner:
+        result = nest.map_structure(lambda x: x.detach() if torch.is_tensor(x) else x, result)
     return result, nest.pack_sequence_as(x, gradients[:count]), gradients[count:]
 
 

@@ -15,6 +15,7 @@ from lowtide.graph import costs
 from lowtide.runtime.scopes import setting
 
 CPU = torch.device("cpu")
+_CONTEXT = 600 * 2**20  # an estimate of what CUDA and its libraries take outside the allocator
 
 _placed = ContextVar[torch.device | None]("device", default=None)
 
@@ -74,7 +75,7 @@ def available(resident: int) -> int:
 
 def capacity(resident: int) -> int | None:
     if card := cards.assumed():
-        return card.memory
+        return card.memory - _CONTEXT
     device = current()
     if device.type != "cuda":
         return None

@@ -469,25 +469,29 @@ def is_fused(layer: Any, mask: Any) -> bool:
     is_gru = isinstance(layer, keras.layers.GRU)
     if not getattr(layer, "use_cudnn", False) or cell.recurrent_dropout:
         return False
-    if name == "jax" and (is_gru or mask is not None):
+    if (name == "jax" and is_gru) or (name != "tensorflow" and mask is not None):
         return False
     settings = [cell.activation, cell.recurrent_activation, layer.unroll, cell.use_bias]
-    if is_gru:
-        settings.append(cell.reset_after)
-    return bool(_keras_3(f"backend.{name}.rnn").cudnn_ok(*settings))
+    is_standard = cell.reset_after if is_gru else True
+    return is_standard and bool(_keras_3(f"backend.{name}.rnn").cudnn_ok(*settings))
 
 
 def fuses_both_directions(layer: Any, mask: Any, initial_state: Any) -> bool:
     """Return whether a Bidirectional layer would run one kernel, past its layers' own calls."""
-    may_fuse = getattr(layer, "_can_attempt_fused_lstm", None)
-    if may_fuse is None or sys.modules["keras"].backend.backend() != "jax":
+    if sys.modules["keras"].backend.backend() == "tensorflow":
         return False
-    return bool(may_fuse(mask, initial_state)) and is_fused(layer.forward_layer, mask)
+    may_fuse = (getattr(layer, name)(mask, initial_state) for name in _checks_for_fusing(layer))
+    return any(may_fuse) and is_fused(layer.forward_layer, mask)
 
 
 def directions_apart(layer: Any) -> AbstractContextManager[None]:
     """Make such a layer call its two layers inside a block."""
-    return patched([(layer, "_can_attempt_fused_lstm", lambda *_: False)])
+    return patched([(layer, name, lambda *_: False) for name in _checks_for_fusing(layer)])
+
+
+def _checks_for_fusing(layer: Any) -> list[str]:
+    names = "_can_attempt_fused_lstm", "_can_attempt_fused_gru"
+    return [name for name in names if hasattr(layer, name)]
 
 
 def recurrent_functions_of_keras_2() -> tuple[Any, list[tuple[Any, str, Callable[..., Any]]]]:

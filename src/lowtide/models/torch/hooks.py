@@ -20,7 +20,7 @@ def outside_compiler(
     is_asked: bool = False,
 ) -> Callable[..., Any]:
     """Return `fn` as a function that torch.compile stops at. See `Eager.outside_compiler`."""
-    if "torch" not in sys.modules:
+    if not sys.modules.get("torch"):
         return fn
     return _eager().outside_compiler(fn, without_gradients, is_asked)
 
@@ -30,13 +30,13 @@ def uncompiled(fn: Function) -> Function:
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (_eager().uncompiled(fn) if "torch" in sys.modules else fn)(*args, **kwargs)
+        return (_eager().uncompiled(fn) if sys.modules.get("torch") else fn)(*args, **kwargs)
 
     return cast(Function, call)
 
 
 def skip_frames(fn: Callable[..., Any]) -> None:
-    if "torch" in sys.modules:
+    if sys.modules.get("torch"):
         _eager().skip_frames(fn)
 
 

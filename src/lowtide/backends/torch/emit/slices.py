@@ -23,8 +23,10 @@ _COMBINE = {"sum": torch.add, "mean": torch.add, "max": torch.maximum, "min": to
 def kernel_for(op: Op, recording: Recording) -> Kernel:
     if op.source != MADE:
         return recording.kernels[op.source]
-    assert op.kind == "concat", f"no pass makes a {op.kind} from PyTorch's operators"
     slots = tuple(map(Slot, range(len(op.inputs))))
+    if op.kind == "sum":
+        return Kernel(torch.add, slots)
+    assert op.kind == "concat", f"no pass makes a {op.kind} from PyTorch's operators"
     return Kernel(lambda *pieces: torch.cat(pieces, op.axis), slots)
 
 

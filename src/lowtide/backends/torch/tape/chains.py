@@ -52,6 +52,7 @@ class Chain(private.DispatchMode):  # type: ignore[misc]
         with compiling.paused(), setting(_inside, True), patched(exposures), hooks, self:
             result = fn(*args, **kwargs)
         self._end_segment()
+        self._drop_oldest()
         self._holding.clear()
         return result
 
@@ -61,6 +62,7 @@ class Chain(private.DispatchMode):  # type: ignore[misc]
         if self._segment.saved_bytes > self._boundaries + size:
             self._boundaries += size
             self._end_segment()
+        self._drop_oldest()
         return result
 
     def cut(self) -> None:
@@ -84,6 +86,9 @@ class Chain(private.DispatchMode):  # type: ignore[misc]
         self._earlier.add(self._segment)
         self._holding.append(self._segment)
         self._segment = Segment()
+
+    def _drop_oldest(self) -> None:
+        room = self._spare - self._segment.saved_bytes
         with private.modes_paused():
-            while self._holding and sum(each.saved_bytes for each in self._holding) >= self._spare:
+            while self._holding and sum(each.saved_bytes for each in self._holding) >= room:
                 self._holding.popleft().drop()
