@@ -31,6 +31,7 @@ def model():
 
 
 @needs_compiler
+@pytest.mark.needs("xla")
 @pytest.mark.costly
 def test_the_step_is_compiled_for_the_card_and_fits():
     built = model()
@@ -51,6 +52,7 @@ def test_the_step_is_compiled_for_the_card_and_fits():
 
 
 @needs_compiler
+@pytest.mark.needs("xla")
 @pytest.mark.costly
 def test_each_loop_over_slices_makes_its_sums_only_when_it_starts():
     depth, length, width = 10, 4096, 64
@@ -70,6 +72,7 @@ def test_each_loop_over_slices_makes_its_sums_only_when_it_starts():
 
 
 @needs_compiler
+@pytest.mark.needs("xla")
 @pytest.mark.costly
 def test_a_pooling_after_a_relu_holds_no_zeros_throughout_the_step():
     layers = keras.layers
@@ -156,12 +159,12 @@ class TestWithoutTheCompiler:
         self, budget, tmp_path, capsys
     ):
         model().save(tmp_path / "m.keras")
-        words = ["plan", str(tmp_path / "m.keras"), "--batch-size", str(2**25), "--json"]
+        words = ["plan", str(tmp_path / "m.keras"), "--batch-size", str(2**26), "--json"]
         assert main([*words, "--device", "T4", "--budget", budget, "--no-split"]) != 0
         printed = capsys.readouterr()
         report = json.loads(printed.out)
         assert report["budget"] < cards.named("T4").memory < report["minimum"]
-        assert 2**22 < report["largest_batch"]["planned"] < 2**25
+        assert 2**22 < report["largest_batch"]["planned"] < 2**26
         assert "more than this GPU's pool has room for" in printed.err
 
     def test_an_unknown_name_lists_the_known_ones(self):

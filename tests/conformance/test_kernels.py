@@ -44,7 +44,7 @@ def test_the_copies_of_a_half_precision_kernel_are_counted(kernel, dtype):
         "grouped": grouped,
         "grouped by XLA": fw.jit(grouped),
     }[kernel]
-    planned = lowtide.function(lambda x: step(x), "1GB")
+    planned = lowtide.function(lambda x: step(x), "1GB", split=False)
     minimum = lowtide.explain(planned, x).minimum
     assert added_by(lambda: planned(x)).added <= minimum
 
@@ -111,9 +111,9 @@ def test_a_convolutions_bias_keeps_the_accuracy_of_its_gradient_in_bfloat16():
 
     exact = fw.same_noise((16, 32, 32, 8)), fw.ones((3, 3, 8, 8)) / 64, 0 * fw.ones(8)
     given = [fw.cast(each, "bfloat16") for each in exact]
-    expected = gradient(*(fw.cast(each, "float32") for each in given))[1]
+    expected = fw.as_numpy(gradient(*(fw.cast(each, "float32") for each in given))[1])
 
     def error(step):
-        return np.abs(np.asarray(step(*given)[1], "float32") / expected - 1).max()
+        return np.abs(fw.as_numpy(fw.cast(step(*given)[1], "float32")) / expected - 1).max()
 
     assert error(lowtide.function(gradient, "min")) <= error(fw.traced(gradient)) + 0.03

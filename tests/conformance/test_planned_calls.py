@@ -154,7 +154,8 @@ class Scaled(keras.layers.Layer):
         return x * SCALE
 
     def call(self, x):
-        x = x * self.number * self.tensor * self.array * self.table["scale"] * self._hidden[0]
+        x = keras.ops.multiply(x, self.array)
+        x = x * self.number * self.tensor * self.table["scale"] * self._hidden[0]
         return self.activation(self.helper(x) * self.shared * self.settings.scale * config.scale)
 
 

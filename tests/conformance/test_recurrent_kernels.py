@@ -115,5 +115,6 @@ def test_cudnn_on_stretches_gives_what_it_gives_on_the_whole(case, lengths):
     expected = fw.with_gradients(run, [layer])(fw.constant(X))
     assert set(lengths) == {STEPS}
     lengths.clear()
-    assert_same(fw.with_gradients(run, [layer], lowtide.function("1GB"))(fw.constant(X)), expected)
+    planned = lowtide.function("min" if fw.has("eager") else "1GB")  # or its Python runs as it is
+    assert_same(fw.with_gradients(run, [layer], planned)(fw.constant(X)), expected)
     assert set(lengths) == expected_lengths

@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+import framework as fw
 import keras
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from lowtide.cli import main
 EXAMPLES = Path(__file__).parent / "fixtures/examples"
 
 pytestmark = pytest.mark.rotates
+on_tensorflow = pytest.mark.skipif(fw.BACKEND != "tensorflow", reason="the page imports it")
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +41,7 @@ def test_the_readme():
         parser_for(words[0]).parse_args(words)
 
 
-@pytest.mark.needs("tapes")
+@on_tensorflow
 @pytest.mark.slow
 def test_the_guide():
     names = run_page("guide.md", EXAMPLES)
@@ -47,7 +49,7 @@ def test_the_guide():
     assert all(gradient is not None for gradient in names["gradients"])
 
 
-@pytest.mark.needs("tapes")
+@on_tensorflow
 @pytest.mark.costly
 def test_the_ways_to_migrate():
     names = run_page("migrating.md", EXAMPLES)

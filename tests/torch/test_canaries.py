@@ -1,4 +1,4 @@
-"""What lowtide takes PyTorch's private interfaces to do. Those of its compiler are with its tests."""
+"""What lowtide takes PyTorch's private interfaces to do. `test_compile.py` has the compiler's."""
 
 import warnings
 

@@ -6,6 +6,8 @@ import io
 import pickletools
 import weakref
 import zipfile
+from enum import Enum
+from fractions import Fraction
 
 import pytest
 import torch
@@ -173,6 +175,36 @@ def test_nothing_that_changes_between_steps_is_stale(change, whole):
 
     actual = trained(scaled, (512, 32), changing(plan))
     assert_same(actual, trained(scaled, (512, 32), changing(lambda *_: None)))
+
+
+def _doubled(x):
+    return 2 * x
+
+
+def _halved(x):
+    return x / 2
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "use"),
+    [
+        (torch.sin, torch.tanh, lambda choice, x: choice(x)),
+        (torch.Tensor.sin, torch.Tensor.tanh, lambda choice, x: choice(x)),
+        (_doubled, _halved, lambda choice, x: choice(x)),
+        (nn.Tanh, nn.Softsign, lambda choice, x: choice()(x)),
+        (slice(3), slice(5), lambda choice, x: x[:, choice]),
+        (Fraction(1, 2), Fraction(1, 3), lambda choice, x: x * float(choice)),
+        (*Enum("Sign", {"UP": 1, "DOWN": 2}), lambda choice, x: x * choice.value),
+    ],
+    ids=["builtin", "method", "function that was met", "class", "slice", "fraction", "enum"],
+)
+def test_a_choice_among_objects_is_not_stale(first, second, use):
+    model = Lambda(lambda self, x: use(self.choice, self.net(x)), net=nn.Linear(32, 32))
+    model.choices, x = [first, second], torch.randn(512, 32)
+    lowtide.limit(model, "1GB")
+    for choice in model.choices:
+        model.choice = choice
+        assert torch.equal(model(x), use(choice, model.net(x)))
 
 
 def test_an_unchanged_model_is_traced_once():

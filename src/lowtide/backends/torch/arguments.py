@@ -84,7 +84,7 @@ def key_of(value: Any) -> Hashable:
         return ByIdentity(value), *(key_of(each) for group in groups for each in group["params"])
     if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
         return ByIdentity(value)
-    return value if isinstance(value, torch.dtype | torch.device) else None
+    return value if isinstance(value, torch.dtype | torch.device | torch.memory_format) else None
 
 
 def opened(value: Any) -> structure.Opened | None:

@@ -52,6 +52,14 @@ def decomposed(operator: Operator, args: Any, kwargs: Any) -> Any:
     return operator._op_dk(key, *args, **kwargs)
 
 
+def has_onednn_kernels(dtype: torch.dtype) -> bool:
+    """Whether oneDNN computes in this dtype on this CPU."""
+    short = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)
+    if short is None or not torch.backends.mkldnn.is_available():
+        return dtype == torch.float32
+    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{short}_supported")())
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """Return a count that grows whenever the tensor or a view of it is changed in place."""
     return 0 if tensor.is_inference() else int(tensor._version)

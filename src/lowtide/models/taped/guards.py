@@ -6,7 +6,9 @@ flags become part of its cache key, and tensors become arguments.
 
 import argparse
 import dis
+import enum
 import functools
+import numbers
 import pickle
 import random
 import sys
@@ -28,6 +30,11 @@ from lowtide.runtime.cache_keys import ByIdentity, static_key
 from lowtide.runtime.user_code import is_users
 
 PLAIN = (bool, int, float, complex, str, type(None))
+# These have no code or attributes that would tell one from another.
+_ATOMS = (
+    *(types.BuiltinFunctionType, types.MethodDescriptorType, np.ufunc, type, types.ModuleType),
+    *(enum.Enum, numbers.Number, np.dtype, bytes, range),
+)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 # Keras calls these of the user's methods from its own code, which guards do not read.
 _OVERRIDDEN = (
@@ -75,6 +82,7 @@ class Guards:
     namespaces: list[dict[str, Any]] = field(default_factory=list)
     """The attributes of every object met, where a call may leave tensors behind."""
     _seen: set[int] = field(default_factory=set)
+    _order: dict[int, int] = field(default_factory=dict)
     _mentioned: set[str] = field(default_factory=set)
     """The names that occur in the user's code met so far."""
     _by_mention: list[tuple[Mapping[str, Any], Any]] = field(default_factory=list)
@@ -188,6 +196,14 @@ class Guards:
                 continue
             self._note(value, place)
 
+    def _name_for(self, leaf: Any) -> Hashable:
+        """Tell an object from the others that were met, since each is looked into only once."""
+        if isinstance(leaf, _ATOMS):
+            return static_key(leaf)
+        if isinstance(leaf, slice):
+            return repr(leaf)
+        return self._order.setdefault(id(leaf), len(self._order))
+
     def _note(self, value: Any, place: Place | None) -> None:
         """Add a value to the key, and visit the objects in it."""
         if isinstance(value, list | dict | tuple) and len(value) > _LONGEST_CONTAINER:
@@ -222,6 +238,7 @@ class Guards:
                 if self.eager:
                     self._is_frameworks(stored_value(leaf))
             else:
+                self.key.append(self._name_for(leaf))
                 self.visit(leaf)
         if holds_tensors and place:
             self.tensors.append(place)

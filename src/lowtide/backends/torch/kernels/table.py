@@ -179,7 +179,7 @@ def _convolution_scratch(call: Called, on_host: bool) -> int:
     weights = weight.nbytes * (1 + is_backward)
     if not on_host:
         return weights + given.nbytes + made.nbytes
-    if given.dtype == torch.float64:  # oneDNN has no kernel, and PyTorch's unfolds the input
+    if not private.has_onednn_kernels(given.dtype):  # PyTorch's own unfolds the input
         positions = (given if call.named["transposed"] else made).nbytes // weight.shape[0]
         return (
             weights + given.nbytes + positions * math.prod(weight.shape[1:]) * call.named["groups"]
