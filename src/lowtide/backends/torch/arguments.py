@@ -1,9 +1,6 @@
 """Splits a call's arguments into tensors and everything else."""
 
-import enum
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,14 +10,13 @@ from lowtide import structure
 from lowtide.backends.protocol import Call
 from lowtide.backends.torch import compiling, private
 from lowtide.runtime.cache_keys import ByIdentity, static_key
+from lowtide.runtime.records import Records
 
-_ATOMS = (
-    *(torch.Tensor, torch.dtype, torch.device, np.generic, enum.Enum, type),
-    *(bool, int, float, complex, str, bytes, type(None)),
-)
 _TRACED_STRIDES = "lowtide_strides"
-_LARGEST_RECORD = 4096  # values; anything larger is a data set or the like
-_OPTIMIZING = torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
+_RECORDS = Records(
+    leaves=(torch.Tensor, torch.dtype, torch.device),
+    actors=(torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler),
+)
 
 
 def bind(args: tuple[Any, ...], kwargs: dict[str, Any], donate: Sequence[int] = ()) -> Call:
@@ -88,61 +84,10 @@ def key_of(value: Any) -> Hashable:
 
 
 def opened(value: Any) -> structure.Opened | None:
-    """Take apart an object that is only data, as Hugging Face's outputs and caches are."""
-    if isinstance(value, _ATOMS) or type(value) in (list, tuple, dict, OrderedDict):
-        return None
-    if isinstance(value, tuple):  # torch.Size, and what torch.max and the like return
-        if type(value).__module__ not in ("torch", "torch.return_types"):
-            return None
+    """Take apart a record, a torch.Size, or what torch.max and the like return."""
+    if isinstance(value, tuple) and type(value).__module__ in ("torch", "torch.return_types"):
         return structure.Opened({f"[{i}]": x for i, x in enumerate(value)}, type(value))
-    if isinstance(value, list) or not _is_record(value):
-        return None
-    items = dict(value) if isinstance(value, dict) else {}
-    children = {f"[{key!r}]": item for key, item in items.items()}
-    children.update({f".{name}": item for name, item in vars(value).items()})
-    return structure.Opened(children, _Record(type(value), tuple(items), tuple(vars(value))))
-
-
-@dataclass(frozen=True)
-class _Record:
-    """Builds an object from its items and its attributes, without running its constructor."""
-
-    kind: Any
-    keys: tuple[Any, ...]
-    names: tuple[str, ...]
-
-    def __call__(self, children: list[Any]) -> Any:
-        record = self.kind.__new__(self.kind)
-        base: Any = OrderedDict if isinstance(record, OrderedDict) else dict
-        for key, item in zip(self.keys, children, strict=False):
-            base.__setitem__(record, key, item)
-        vars(record).update(zip(self.names, children[len(self.keys) :], strict=True))
-        return record
-
-
-def _is_record(value: Any) -> bool:
-    """Whether an object is a small tree of tensors and plain values."""
-    waiting, count = [value], 0
-    while waiting and (count := count + 1) <= _LARGEST_RECORD:
-        item = waiting.pop()
-        if isinstance(item, _ATOMS):
-            continue
-        if isinstance(item, list | tuple | dict):
-            if len(item) > _LARGEST_RECORD:
-                return False
-            waiting += item.values() if isinstance(item, dict) else item
-        elif not _is_pure_python(item):
-            return False
-        waiting += getattr(item, "__dict__", {}).values()
-    return not waiting and hasattr(value, "__dict__")
-
-
-def _is_pure_python(item: Any) -> bool:
-    """Whether all of an object's state is in its attributes, and it is no actor in the step."""
-    kind: Any = type(item)
-    is_bare = kind.__new__ is object.__new__ and not getattr(kind, "__slots__", ())
-    is_actor = callable(item) or isinstance(item, _OPTIMIZING)
-    return is_bare and hasattr(item, "__dict__") and not is_actor
+    return _RECORDS.opened(value)
 
 
 def _is_array(leaf: Any) -> bool:

@@ -11,13 +11,12 @@ import torch
 from lowtide import structure
 from lowtide.backends.torch import arguments, devices, private
 from lowtide.backends.torch.capture import session
-from lowtide.backends.torch.capture.builder import OPAQUE, Recording
+from lowtide.backends.torch.capture.builder import OPAQUE
 from lowtide.backends.torch.capture.recorder import Recorder
-from lowtide.backends.torch.emit.executor import follow, instructions
+from lowtide.backends.torch.emit.executor import Executor, follow
 from lowtide.backends.torch.emit.movers import Frame
 from lowtide.backends.torch.kernels.kernel import Kernel, Slot
 from lowtide.backends.torch.tape import tapes
-from lowtide.backends.torch.tape.halves import with_strides
 from lowtide.errors import TraceError, UnsupportedError
 from lowtide.runtime.loops.calls import Loop
 from lowtide.runtime.loops.eager.arrays import EagerArrays
@@ -147,7 +146,7 @@ class _Step(torch.overrides.TorchFunctionMode):
         given = recorder.given[:count], recorder.given[count:], list(reached)
         body = Body.of(graph.plain, start, *given, values, generators, cotangents, gradients)
         random = draws_on, devices.random_state, devices.set_random_state
-        program = partial(_program, builder.recording, set(cotangents.values()))
+        program = partial(_program, Executor(builder.recording), set(cotangents.values()))
         machine = Machine(arrays, builder.device, *random, program, lambda swap: Frame({}, swap))
         return Traced(body, machine, reached)
 
@@ -200,12 +199,12 @@ def _set_attribute(store: Callable[..., None], module: Any, name: str, value: An
     store(module, name, value)
 
 
-def _program(recording: Recording, cotangents: set[int], part: Part) -> Program:
-    listed = instructions(part.graph, part.schedule, recording)
+def _program(executor: Executor, cotangents: set[int], part: Part) -> Program:
+    listed = executor.instructions(part.graph, part.schedule)
 
     def run(values: dict[int, Any]) -> None:
         for value in cotangents.intersection(part.graph.inputs):
-            values[value] = with_strides(values[value], recording.strides[value])
+            values[value] = executor.as_traced(value, values[value])
         follow(listed, Frame(values, None))
 
     return run

@@ -16,7 +16,7 @@ from lowtide.backends.torch.arguments import opened
 from lowtide.backends.torch.capture import session
 from lowtide.backends.torch.capture.leaves import Leaf
 from lowtide.backends.torch.capture.recorder import Recorder
-from lowtide.backends.torch.emit.executor import follow, instructions
+from lowtide.backends.torch.emit.executor import Executor, follow
 from lowtide.backends.torch.emit.movers import Frame
 from lowtide.backends.torch.private import FakeTensor
 from lowtide.errors import TraceError
@@ -151,7 +151,7 @@ class StepTrace(RecordedTrace):
         return trace
 
     def emit(self, plan: Plan, limit: int, stream: int, swap: str | None) -> Program:
-        listed = instructions(plan.graph, plan.schedule, self._recording)
+        listed = Executor(self._recording).instructions(plan.graph, plan.schedule)
 
         def run(tensors: Sequence[torch.Tensor]) -> Any:
             tensors = self._as_given(tensors)

@@ -5,9 +5,9 @@ kernels. One of PyTorch's own treats each parameter by itself, and so can update
 """
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -18,28 +18,12 @@ from lowtide.backends.torch.capture.aliases import Alias, Aliases
 from lowtide.backends.torch.capture.builder import Builder
 from lowtide.backends.torch.kernels.kernel import Kernel, Slot
 from lowtide.graph import Value, Work
+from lowtide.runtime.buckets import in_buckets
 
-Item = TypeVar("Item")
-
-_BUCKETS = 16
-_LEAST_BUCKET_BYTES = 2**20
 _TEMPORARIES = 3  # of a parameter's size; Adam with weight decay makes that many
 _PASSES = 16  # over a parameter's size, by Adam's kernels
 _PROBE_SHAPE = (24, 40)
 _USUAL_STATE = 2  # numbers for each element, as Adam keeps
-
-
-def in_buckets(items: Sequence[Item], size_of: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """Yield runs of neighbours that are large enough to be worth a call of their own."""
-    least = max(_LEAST_BUCKET_BYTES, sum(map(size_of, items)) // _BUCKETS)
-    bucket: list[Item] = []
-    for item in items:
-        if bucket and sum(map(size_of, bucket)) + size_of(item) > least:
-            yield bucket
-            bucket = []
-        bucket.append(item)
-    if bucket:
-        yield bucket
 
 
 class Optimizers:

@@ -1,56 +1,46 @@
-"""Turns a schedule into a list of instructions, which work on a frame of tensors."""
+"""Runs a schedule's operations with PyTorch's kernels, as they were recorded."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
 from lowtide.backends.torch import devices, private
 from lowtide.backends.torch.capture.builder import Recording
 from lowtide.backends.torch.emit.fused import INDUCTOR, fusable
-from lowtide.backends.torch.emit.movers import Frame
-from lowtide.backends.torch.emit.slices import kernel_for, loop_runner
+from lowtide.backends.torch.emit.slices import Tensor, kernel_for, loop_runner
 from lowtide.graph import Graph, Op
-from lowtide.planning.overwriting import spent_inputs
 from lowtide.planning.schedule import Schedule
-from lowtide.planning.stretches import spare_bytes, stretches
-from lowtide.runtime.slices import fused_in
+from lowtide.runtime import instructions as core
 from lowtide.runtime.stretches import Fused
 
-Instruction = Callable[[Frame], None]
 
+@dataclass(frozen=True)
+class Executor:
+    recording: Recording
+    copied = staticmethod(torch.clone)
 
-def instructions(
-    graph: Graph, schedule: Schedule, recording: Recording, kept: Collection[int] = ()
-) -> list[Instruction]:
-    """Return one instruction for each step. None of them overwrites a value in `kept`."""
-    spent, listed = spent_inputs(graph, schedule, kept), list[Instruction]()
-    views: dict[int, set[int]] = defaultdict(set)  # of each input, those that are held
-    can_fuse = fusable(graph, schedule, recording) if recording.fuses else None
-    spare = spare_bytes(graph, schedule) if can_fuse else {}
-    for position, (action, target) in enumerate(schedule):
-        if action != "run":
-            listed.append(partial(getattr(Frame, action), value=target))
-            views[graph.root[target]].discard(target)
-            continue
-        op = graph.ops[target]
-        stale = [value for resource in op.writes for value in views.pop(resource, ())]
-        inner = {}
-        if op.loop and can_fuse:
-            rates = devices.rates_of(recording.device)
-            inner = fused_in(op.loop, rates, can_fuse, INDUCTOR, spare[position])
-        listed.append(_instruction(op, recording, spent.get(position, ()), stale, inner))
-        for value in op.outputs:
-            if graph.producer[graph.root[value]] < 0:
-                views[graph.root[value]].add(value)
-    for stretch in stretches(graph, schedule, can_fuse) if can_fuse else ():
-        steps = slice(stretch.start, stretch.stop)
-        whole = _at_once(Fused(stretch, graph.ops, INDUCTOR), listed[steps], recording)
-        listed[steps] = [whole, *[lambda frame: None] * (stretch.stop - stretch.start - 1)]
-    return listed
+    def instructions(
+        self, graph: Graph, schedule: Schedule, kept: Collection[int] = ()
+    ) -> list[core.Instruction]:
+        fusing, rates = None, devices.rates_of(self.recording.device)
+        if self.recording.fuses:
+            fusing = core.Fusing(fusable(graph, schedule, self.recording), INDUCTOR, rates)
+        return core.instructions(graph, schedule, self, fusing, kept)
+
+    def run(self, op: Op, inputs: list[Tensor], spent: Collection[int] = ()) -> list[Tensor]:
+        return kernel_for(op, self.recording).run(inputs, spent)
+
+    def loop(self, op: Op, fused: dict[int, Fused]) -> core.Runner:
+        return loop_runner(op, self.recording, fused)
+
+    def as_traced(self, value: int, tensor: Tensor) -> Tensor:
+        """Give a tensor its value's strides. A sum's cotangent, say, is one number in memory."""
+        tensor, strides = tensor.detach(), self.recording.strides[value]
+        if tensor.stride() == strides:
+            return tensor
+        return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
 
 
 @contextmanager
@@ -63,46 +53,7 @@ def as_recorded() -> Iterator[None]:
         yield
 
 
-def follow(listed: Iterable[Instruction], frame: Frame) -> None:
+def follow(listed: Iterable[core.Instruction], frame: core.Frame) -> None:
     with as_recorded():
         for instruction in listed:
             instruction(frame)
-
-
-def _at_once(fused: Fused, steps: list[Instruction], recording: Recording) -> Instruction:
-    """Return what runs a stretch compiled if it can, and otherwise by its steps."""
-
-    def instruction(frame: Frame) -> None:
-        if fused.run(frame.values, lambda op, given: kernel_for(op, recording).run(given)):
-            for value in fused.stretch.freed:
-                frame.free(value)
-        else:
-            follow(steps, frame)
-
-    return instruction
-
-
-def _instruction(
-    op: Op,
-    recording: Recording,
-    spent: Collection[int],
-    stale: Sequence[int],
-    inner: dict[int, Fused],
-) -> Instruction:
-    """Return what runs an operation. Its write must not show in the views that are `stale`."""
-    if op.kind == "barrier":
-        return lambda frame: None
-    run: Callable[[list[Any]], list[Any]]
-    if op.loop:
-        run = loop_runner(op, recording, inner)
-    else:
-        run = partial(kernel_for(op, recording).run, spent=spent)
-    inputs, outputs = op.inputs, op.outputs
-
-    def instruction(frame: Frame) -> None:
-        values = frame.values
-        for value in filter(values.__contains__, stale):
-            values[value] = values[value].clone()
-        values.update(zip(outputs, run([values[value] for value in inputs]), strict=True))
-
-    return instruction

@@ -15,17 +15,19 @@ import torch
 from lowtide.backends.protocol import Backward, Call, Traceable
 from lowtide.backends.torch import devices, private
 from lowtide.backends.torch.capture import session
-from lowtide.backends.torch.capture.optimizers import in_buckets
 from lowtide.backends.torch.capture.recorder import Recorder
+from lowtide.backends.torch.emit.executor import Executor, follow
+from lowtide.backends.torch.emit.movers import Frame
 from lowtide.backends.torch.kernels.kernel import Kernel
 from lowtide.backends.torch.tape import nodes
-from lowtide.backends.torch.tape.halves import Halves, Layout
 from lowtide.errors import TraceError
 from lowtide.graph import Graph, Value
 from lowtide.graph.dependencies import depth_first
 from lowtide.graph.passes.partition import split
 from lowtide.planning.schedule import Schedule
 from lowtide.planning.slicing.pricing import Sliceable
+from lowtide.runtime.buckets import in_buckets
+from lowtide.runtime.halves import Halves, Kit, Layout
 
 _NOTHING = Kernel(lambda: None)
 
@@ -168,7 +170,17 @@ class JointTrace:
         return joint
 
     def emit(self, schedule: Schedule, stream: int, swap: str | None) -> Halves:
-        return Halves(self.graph, schedule, self.layout, self.traced.recorder, swap)
+        graph, recorder = self.graph, self.traced.recorder
+        executor = Executor(recorder.builder.recording)
+
+        def frame(tensors: Sequence[torch.Tensor]) -> Frame:
+            given = dict(zip(recorder.given, tensors, strict=True))
+            captured = {value: each.detach() for value, each in recorder.captured.items()}
+            return Frame(dict.fromkeys(graph.inputs) | given | captured, swap)
+
+        kit = Kit(frame, follow, executor.as_traced, torch.detach, private.version_of)
+        listed = executor.instructions(graph, schedule, self.layout.results)
+        return Halves(graph, schedule, listed, self.layout, kit)
 
     def attach(
         self, tensors: Sequence[torch.Tensor], results: list[torch.Tensor], backward: Backward
