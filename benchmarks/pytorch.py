@@ -17,7 +17,7 @@ from harness import Result, announced_in
 from shares import budget_for, plain_contender, print_started, start
 
 # For `limit` and for `function`, the share of the plain step memory.
-SHARES = {"gpt2": ("1/6", "1/12"), "resnet50": ("1/4", None), "densenet121": ("1/8", None)}
+SHARES = {"gpt2": ("1/6", "1/12"), "resnet50": ("1/4", "1/4"), "densenet121": ("1/8", "1/8")}
 # Ways to place checkpoints, as the classes of the modules that get one.
 BLOCKS = {
     "gpt2": {"each block": ["GPT2Block"]},
@@ -132,9 +132,9 @@ def compare(name, args):
 
     for how, each in zip((limited, whole_step), SHARES[name], strict=True):
         label = f"`{'limit' if how is limited else 'function'}`, {each}"
-        if each and "lowtide" in args.tools:
+        if "lowtide" in args.tools:
             enter(label, partial(how, budget_for(each, plain)))
-        if each and "fused" in args.tools:
+        if "fused" in args.tools:
             enter(f"{label}, compiled", partial(how, budget_for(each, plain), fused=True))
     for place, classes in BLOCKS[name].items() if "hand" in args.tools else ():
         hand = enter(f"`torch.utils.checkpoint`, {place}", partial(by_hand, classes))

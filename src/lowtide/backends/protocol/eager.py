@@ -75,8 +75,5 @@ class Eager(Protocol):
     def skip_frames(self, fn: Callable[..., Any]) -> None:
         """Keep the compiler from starting at a function that only passes its call on."""
 
-    def uncompiled(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """Return a function that the compiler neither traces nor starts inside."""
-
     def unwrapped(self, module: Any) -> Any:
         """Return the module inside the wrappers for compiling and for data parallelism."""

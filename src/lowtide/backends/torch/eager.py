@@ -11,7 +11,7 @@ from lowtide.backends.torch.capture.tracer import Tracer
 from lowtide.backends.torch.compiling import is_wanted as is_compiler_wanted
 from lowtide.backends.torch.compiling import outside_compiler, resumed
 from lowtide.backends.torch.compiling import paused as compiler_paused
-from lowtide.backends.torch.private import skip_frames, uncompiled, unwrapped
+from lowtide.backends.torch.private import skip_frames, unwrapped
 from lowtide.backends.torch.tape.example import ExampleTrace as trace_with_gradient
 
 __all__ = [
@@ -27,7 +27,6 @@ __all__ = [
     "state_bytes",
     "trace_with_gradient",
     "tracer",
-    "uncompiled",
     "unwrapped",
 ]
 

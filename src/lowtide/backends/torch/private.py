@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -161,11 +160,6 @@ def has_own_step(optimizer: torch.optim.Optimizer) -> bool:
 def note_step(optimizer: torch.optim.Optimizer) -> None:
     """Tell a scheduler that its optimizer has stepped, or it warns that it came first."""
     vars(optimizer)["_opt_called"] = True
-
-
-def uncompiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep Dynamo out of a function, without importing it, which takes seconds."""
-    return torch.compiler.disable(fn) if "torch._dynamo" in sys.modules else fn
 
 
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:

@@ -30,7 +30,8 @@ def uncompiled(fn: Function) -> Function:
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return (_eager().uncompiled(fn) if sys.modules.get("torch") else fn)(*args, **kwargs)
+        torch = sys.modules.get("torch")
+        return (torch.compiler.disable(fn) if torch else fn)(*args, **kwargs)
 
     return cast(Function, call)
 
