@@ -83,6 +83,11 @@ def _build(outline: Any, leaves: Iterator[Any]) -> Any:
     children = [_build(child, leaves) for child in outlines]
     if not isinstance(kind, type):
         return kind(children)
+    if issubclass(kind, dict) and dataclasses.is_dataclass(kind):
+        table = kind.__new__(kind)  # the constructor of Hugging Face's outputs leaves out None
+        for key, child in zip(keys, children, strict=True):
+            table[key] = child
+        return table
     if issubclass(kind, dict):
         return kind(zip(keys, children, strict=True))
     if kind in (list, tuple):

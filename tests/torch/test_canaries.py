@@ -154,3 +154,29 @@ def test_an_optimizers_hooks_are_told_from_a_schedulers_wrapper():
     private.note_step(optimizer)
     with warnings.catch_warnings(action="error"):
         scheduler.step()
+
+
+def test_a_hook_goes_to_the_table_that_was_taken_before():
+    y = leaf().sin()
+    table = private.hooks_on(y)
+    assert not table
+    y.register_hook(torch.neg)
+    assert list(table.values()) == [torch.neg]
+
+
+def test_a_node_knows_whether_the_pass_goes_on_to_another():
+    x, seen = leaf(), []
+    y = x.sin()
+    z = y.cos()
+    z.grad_fn.register_prehook(
+        lambda _: seen.append(private.will_run(y.grad_fn.next_functions[0][0]))
+    )
+    torch.autograd.grad(z.sum(), y, retain_graph=True)
+    z.sum().backward()
+    assert seen == [False, True]
+
+
+@pytest.mark.parametrize(("dtype", "unfolds"), [(torch.float32, False), (torch.float64, True)])
+def test_the_kernel_of_a_convolution_is_known(dtype, unfolds):
+    x, weight = torch.ones(2, 4, 8, 8, dtype=dtype), torch.ones(4, 4, 3, 3, dtype=dtype)
+    assert private.unfolds(x, weight, None, [1], [0], [1], False, [0], 1) == unfolds

@@ -113,3 +113,9 @@ def test_the_trainer_trains_as_without_a_limit(tmp_path, capsys, bf16):
     actual = fit("min")
     assert "estimated peak" in capsys.readouterr().err
     assert_same(actual, fit(None), tolerance=1e-3 if bf16 else 1e-5)
+
+
+def test_microbatch_joins_a_models_output():
+    model, tokens = MODELS["GPT-2"]().eval(), batch(is_padded=False)["input_ids"]
+    joined = lowtide.microbatch(model, 3)(tokens, use_cache=False)
+    assert_same(joined.logits, model(tokens).logits, tolerance=1e-5)

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickletools
+import queue
 import weakref
 import zipfile
 from enum import Enum
@@ -208,11 +209,11 @@ def test_a_choice_among_objects_is_not_stale(first, second, use):
 
 
 def test_an_unchanged_model_is_traced_once():
-    calls = iter(range(100))  # no guard looks into an iterator
-    model = lowtide.limit(Lambda(lambda self, x: (next(calls), self.net(x))[1], net=mlp()), "min")
+    calls = queue.SimpleQueue()  # no guard looks into it
+    model = lowtide.limit(Lambda(lambda self, x: calls.put(1) or self.net(x), net=mlp()), "min")
     for _ in range(3):
         stepper(model, torch.randn(512, 32))()
-    assert next(calls) == 1
+    assert calls.qsize() == 1
 
 
 def test_what_a_hook_keeps_has_its_gradient():

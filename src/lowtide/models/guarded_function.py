@@ -43,7 +43,7 @@ class GuardedFunction(PlannedFunction):
     def run_guarded(self, backend: Backend, args: Any, kwargs: Any) -> Any:
         assert backend.eager is not None
         guards = self._guards(backend, args, kwargs)
-        call = guarded_call(backend.steps, guards, args, kwargs)
+        call = guarded_call(backend.steps, guards, args, kwargs, converts_arrays=True)
         entry = self.plans.get(call)
         if (
             entry
@@ -73,7 +73,8 @@ class GuardedFunction(PlannedFunction):
     def bind(self, backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         if backend.eager is None:
             return super().bind(backend, args, kwargs)
-        return guarded_call(backend.steps, self._guards(backend, args, kwargs), args, kwargs)
+        guards = self._guards(backend, args, kwargs)
+        return guarded_call(backend.steps, guards, args, kwargs, converts_arrays=True)
 
     def traceable(self, backend: Backend) -> Callable[..., Any]:
         if backend.eager is None:

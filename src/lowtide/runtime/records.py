@@ -1,6 +1,7 @@
 """Takes apart objects that are only data, such as Hugging Face's outputs and caches."""
 
 import enum
+import types
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,10 @@ import numpy as np
 
 from lowtide import structure
 
-_PLAIN = (np.generic, enum.Enum, type, bool, int, float, complex, str, bytes, type(None))
+_PLAIN = (
+    *(bool, int, float, complex, str, bytes, type(None), np.generic, enum.Enum),
+    *(type, types.FunctionType, types.BuiltinFunctionType),
+)
 _LARGEST = 4096  # values; anything larger is a data set or the like
 
 

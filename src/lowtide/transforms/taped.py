@@ -366,5 +366,5 @@ def _with_earlier_gradients(minimum: int, limit: int) -> str:
 
 
 def _size(tensor: Tensor) -> int:
-    item_size = getattr(tensor.dtype, "size", None) or tensor.dtype.itemsize
+    item_size = tensor.dtype.size if hasattr(tensor.dtype, "size") else tensor.dtype.itemsize
     return int(math.prod(size or 1 for size in tensor.shape) * item_size)

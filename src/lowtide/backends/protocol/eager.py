@@ -36,6 +36,12 @@ class Eager(Protocol):
     def key_of(self, value: Any) -> Hashable:
         """Return what a trace takes from one of the framework's objects. None for any other."""
 
+    def is_symbol(self, value: Any) -> bool:
+        """Whether it is one of a trace's tensors, which have no values."""
+
+    def updated_by(self, value: Any) -> list[Tensor]:
+        """List the tensors that it updates, if it is an optimizer."""
+
     def count_state(self, value: Any) -> None:
         """If it is an optimizer, count its state as part of the step that is being traced."""
 

@@ -72,27 +72,31 @@ def settings() -> Hashable:
 
 def key_of(value: Any) -> Hashable:
     """Return what a trace takes from one of PyTorch's objects. None for any other."""
-    if isinstance(value, torch.nn.Parameter):
+    if isinstance(value, torch.nn.Parameter | torch.nn.UninitializedBuffer):
         shape = None if torch.nn.parameter.is_lazy(value) else (value.shape, _kind(value))
         return ByIdentity(value), shape
     if isinstance(value, torch.optim.Optimizer):
-        groups = vars(value).get("param_groups", ())  # a trace refuses the attribute
-        return ByIdentity(value), *(key_of(each) for group in groups for each in group["params"])
+        return ByIdentity(value), *(key_of(each) or ByIdentity(each) for each in updated_by(value))
     if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
         return ByIdentity(value)
     return value if isinstance(value, torch.dtype | torch.device | torch.memory_format) else None
 
 
+def updated_by(value: Any) -> list[torch.Tensor]:
+    groups = vars(value).get("param_groups", ()) if isinstance(value, torch.optim.Optimizer) else ()
+    return [each for group in groups for each in group["params"]]
+
+
 def opened(value: Any) -> structure.Opened | None:
     """Take apart a record, a torch.Size, or what torch.max and the like return."""
     if isinstance(value, tuple) and type(value).__module__ in ("torch", "torch.return_types"):
-        return structure.Opened({f"[{i}]": x for i, x in enumerate(value)}, type(value))
+        return structure.Opened({f"[{i}]": x for i, x in enumerate(value)}, type(value).__call__)
     return _RECORDS.opened(value)
 
 
 def _is_array(leaf: Any) -> bool:
     is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
-    return is_numeric or isinstance(leaf, torch.Tensor)
+    return is_numeric or (isinstance(leaf, torch.Tensor) and not torch.nn.parameter.is_lazy(leaf))
 
 
 def _held(static: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lowtide.backends.torch.arguments import key_of, opened, stand_in
+from lowtide.backends.torch.arguments import key_of, opened, stand_in, updated_by
 from lowtide.backends.torch.capture import session
 from lowtide.backends.torch.capture.optimizers import state_bytes
 from lowtide.backends.torch.capture.tracer import Tracer
@@ -13,11 +13,13 @@ from lowtide.backends.torch.compiling import outside_compiler, resumed
 from lowtide.backends.torch.compiling import paused as compiler_paused
 from lowtide.backends.torch.private import skip_frames, unwrapped
 from lowtide.backends.torch.tape.example import ExampleTrace as trace_with_gradient
+from lowtide.backends.torch.tape.tapes import is_traced as is_symbol
 
 __all__ = [
     "compiler_paused",
     "count_state",
     "is_compiler_wanted",
+    "is_symbol",
     "key_of",
     "opened",
     "outside_compiler",
@@ -28,6 +30,7 @@ __all__ = [
     "trace_with_gradient",
     "tracer",
     "unwrapped",
+    "updated_by",
 ]
 
 

@@ -30,8 +30,11 @@ _ALLOCATION = re.compile(r"= empty_strided\w*\(\(([\d, ]*)\), \([\d, ]*\), .*?to
 
 
 def fake_mode() -> Any:
-    """Return a mode in which operators work out shapes, strides and dtypes, and no values."""
-    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    """Return a mode in which operators work out shapes, strides and dtypes, and no values.
+
+    It refuses real tensors, so that a fake which has got out of a trace cannot spread silently.
+    """
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=False, allow_fallback_kernels=False)
 
 
 def name_of(operator: Operator) -> str:
@@ -51,12 +54,9 @@ def decomposed(operator: Operator, args: Any, kwargs: Any) -> Any:
     return operator._op_dk(key, *args, **kwargs)
 
 
-def has_onednn_kernels(dtype: torch.dtype) -> bool:
-    """Whether oneDNN computes in this dtype on this CPU."""
-    short = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)
-    if short is None or not torch.backends.mkldnn.is_available():
-        return dtype == torch.float32
-    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{short}_supported")())
+def unfolds(*arguments: Any) -> bool:
+    """Whether a convolution with these arguments gets a kernel that unfolds its input."""
+    return "Slow" in str(torch._C._select_conv_backend(*arguments))
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -85,6 +85,11 @@ def running_node() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
+def will_run(node: Any) -> bool:
+    """Whether the running backward pass goes on to that node."""
+    return bool(torch._C._will_engine_execute_node(node))
+
+
 def keeps_graph() -> bool:
     """Whether the running backward pass was started with `retain_graph`."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
@@ -110,6 +115,12 @@ def without_autocast() -> Any:
 
 def has_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def hooks_on(tensor: torch.Tensor) -> Any:
+    """Return the table into which hooks on a tensor's gradient will go. It outlives the tensor."""
+    tensor.register_hook(print).remove()
+    return tensor._backward_hooks
 
 
 @contextmanager

@@ -1,15 +1,18 @@
 """Joins a call's arguments and its guards into one call of tensors, which a trace can serve."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from lowtide import structure
 from lowtide.backends.protocol import Backend, Call, Steps, Tensor
 from lowtide.errors import TraceError
 from lowtide.models.keras import call_state, torch_tracing
+from lowtide.models.taped.escapes import Unadvanced
 from lowtide.models.taped.guards import Guards
 from lowtide.models.taped.side_effects import Recording, changes_refused, record
 
@@ -38,23 +41,52 @@ class Failures:
         return len(self._kinds) >= self._most
 
 
-def guarded_call(steps: Steps, guards: Guards, args: Any, kwargs: Any) -> Call:
+class _Array:
+    """A NumPy array that stays one, and so is a constant of the trace."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array.copy()
+        self.key = array.shape, array.dtype, array.tobytes()
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Array) and self.key == other.key
+
+
+def guarded_call(
+    steps: Steps, guards: Guards, args: Any, kwargs: Any, converts_arrays: bool = False
+) -> Call:
     """Make one call of the arguments, the tensors that `guards` found, and all their masks.
 
     Its `rebuild` gives three positional arguments: args, kwargs, and what `guards.tensors` hold.
     """
     given, outer = guards.flatten((args, kwargs))
     held, inner = structure.flatten([place.get() for place in guards.tensors])
-    call = steps.bind((given, held, call_state.masks_of([*given, *held])), {})
+    masks, updated = call_state.masks_of([*given, *held]), set[int]()
+    if eager := guards.eager:
+        given, held = given if converts_arrays else list(map(_kept, given)), list(map(_kept, held))
+        updated = {id(tensor) for each in guards.objects for tensor in eager.updated_by(each)}
+    call = steps.bind((given, held, masks), {})
     rebuild_leaves = call.rebuild
 
     def rebuild(tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         (given, held, masks), _ = rebuild_leaves(tensors)
+        given, held = (
+            [x.array if type(x) is _Array else x for x in each] for each in (given, held)
+        )
         call_state.set_masks([*given, *held], masks)
         return (*structure.unflatten(outer, given), structure.unflatten(inner, held)), {}
 
-    kind = call.kind, outer, inner, tuple(guards.key), call_state.context_key()
+    # An optimizer updates the very tensor that it was traced with.
+    bound = tuple(id(each) if id(each) in updated else None for each in call.tensors)
+    kind = call.kind, outer, inner, tuple(guards.key), bound, call_state.context_key()
     return replace(call, kind=kind, rebuild=rebuild)
+
+
+def _kept(leaf: Any) -> Any:
+    return _Array(leaf) if isinstance(leaf, np.ndarray) else leaf
 
 
 def recorded(
@@ -62,6 +94,9 @@ def recorded(
 ) -> Recording:
     """Call `fn` with what a guarded call has rebuilt, and return all that it leaves behind."""
     before, outline = guards.flatten((args, kwargs))
+    if guards.eager and any(isinstance(each, Iterator) for each in before):
+        before = [Unadvanced(each) if isinstance(each, Iterator) else each for each in before]
+        args, kwargs = structure.unflatten(outline, before)
     watch = partial(changes_refused, guards)
 
     def run() -> Any:

@@ -9,13 +9,15 @@ import dis
 import enum
 import functools
 import numbers
+import os
 import pickle
 import random
 import sys
 import threading
 import types
+import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,14 +38,38 @@ _ATOMS = (
     *(enum.Enum, numbers.Number, np.dtype, bytes, range),
 )
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-# Keras calls these of the user's methods from its own code, which guards do not read.
+# Frameworks call these of the user's methods from their own code, which guards do not read.
 _OVERRIDDEN = (
+    *("forward", "backward", "setup_context", "__call__", "__getattr__", "__getitem__"),
     *("call", "compute_loss", "compute_metrics", "train_step"),
     *("result", "update_state", "update_step"),
 )
+_SHARED_NUMBERS = "ctypes", "multiprocessing.sharedctypes"
 _TABLES = (dict, OrderedDict)
 _LONGEST_CONTAINER = 1024
 _COMPARED_ELEMENTS = 2**16
+
+
+class _ClassAttributes(MutableMapping[str, Any]):
+    """A class's own namespace, in a form that can be written to."""
+
+    def __init__(self, owner: type) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self._owner)[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        setattr(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        delattr(self._owner, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self._owner))
+
+    def __len__(self) -> int:
+        return len(vars(self._owner))
 
 
 @dataclass(frozen=True)
@@ -79,8 +105,10 @@ class Guards:
     layers: list[Any] = field(default_factory=list)
     objects: list[Any] = field(default_factory=list)
     """The framework's own objects that were met, such as parameters and optimizers."""
-    namespaces: list[dict[str, Any]] = field(default_factory=list)
+    namespaces: list[MutableMapping[str, Any]] = field(default_factory=list)
     """The attributes of every object met, where a call may leave tensors behind."""
+    collections: list[Any] = field(default_factory=list)
+    """Sets, queues and long containers, whose changes no replay makes again."""
     _seen: set[int] = field(default_factory=set)
     _order: dict[int, int] = field(default_factory=dict)
     _mentioned: set[str] = field(default_factory=set)
@@ -91,6 +119,11 @@ class Guards:
     def flatten(self, value: Any) -> tuple[list[Any], structure.Outline]:
         """Take apart a value that a call is given or makes."""
         return structure.flatten(value, self.eager.opened if self.eager else None)
+
+    @property
+    def known(self) -> set[int]:
+        """The ids of the objects that have been looked into."""
+        return self._seen
 
     def visit(self, target: Any, is_owner: bool = False) -> None:
         """Look into a callable, a layer, or with `is_owner` any object."""
@@ -117,6 +150,10 @@ class Guards:
             self.visit(target.fget)
         elif isinstance(target, type | types.ModuleType):
             self._visit_definitions(target)
+        elif isinstance(target, weakref.ref):
+            self._note(target(), None)
+        elif type(target).__module__ in _SHARED_NUMBERS:
+            self._note(getattr(target, "value", None), None)
         elif isinstance(target, ContextVar):
             self._note(target.get(None), None)
         elif hasattr(target, "__dict__") and (is_owner or self._is_followed(target)):
@@ -124,7 +161,12 @@ class Guards:
             self._visit_object(target, "__call__", is_private_table)
         elif isinstance(target, set | frozenset | deque):
             self._seen.add(id(target))
+            self.collections.append(target)
             self._note(list(target), None)
+        elif _is_defined_by_user(type(target)) and (slots := _slots_of(target)):
+            self._seen.add(id(target))
+            self._note(slots, None)
+            self._visit_definitions(type(target))
         elif hasattr(type(target), "get_config"):  # a regularizer, a loss or the like
             self._note(_settings(target), None)
         elif self.eager and hasattr(target, "__dict__"):
@@ -142,7 +184,10 @@ class Guards:
                 for name in sorted(self._mentioned.intersection(entries)):
                     if (index, name) not in done:
                         done.add((index, name))
-                        self._note(entries[name], Place(namespace, name) if namespace else None)
+                        place = None if namespace is None else Place(namespace, name)
+                        self._note(entries[name], place)
+        if not self._mentioned.isdisjoint(("environ", "getenv")):
+            self.key.append(frozenset(os.environ.items()))
 
     def _is_followed(self, target: Any) -> bool:
         """Whether all of an object counts. An eager trace holds on to an optimizer's variables."""
@@ -161,7 +206,14 @@ class Guards:
             if id(each) not in self._seen:
                 self._seen.add(id(each))
                 if _is_defined_by_user(each):
-                    self._by_mention.append((vars(each), None))
+                    self._by_mention.append((vars(each), self._writable(each)))
+
+    def _writable(self, owner: type | types.ModuleType) -> MutableMapping[str, Any] | None:
+        """Return the namespace of a class or a module, in which eager code may keep a cache."""
+        if not self.eager or isinstance(owner, enum.EnumType):
+            return None
+        self.namespaces.append(_ClassAttributes(owner) if isinstance(owner, type) else vars(owner))
+        return self.namespaces[-1]
 
     def _visit_object(
         self, target: Any, method: str, only_if_mentioned: Callable[[str, Any], bool]
@@ -207,6 +259,7 @@ class Guards:
     def _note(self, value: Any, place: Place | None) -> None:
         """Add a value to the key, and visit the objects in it."""
         if isinstance(value, list | dict | tuple) and len(value) > _LONGEST_CONTAINER:
+            self.collections.append(value)
             return
         if place:
             self.places.append(place)
@@ -260,6 +313,12 @@ def _settings(target: Any) -> list[Any]:
     """List the numbers, strings and flags among an object's attributes."""
     items = getattr(target, "__dict__", {}).items()
     return [value for name, value in items if isinstance(value, PLAIN) and name not in BOOKKEEPING]
+
+
+def _slots_of(target: Any) -> list[Any]:
+    members = (each for kind in type(target).__mro__ for each in vars(kind).values())
+    names = (each.__name__ for each in members if isinstance(each, types.MemberDescriptorType))
+    return [getattr(target, name, None) for name in names]
 
 
 def _array_key(array: np.ndarray) -> Hashable:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lowtide import structure
+from lowtide.models import kinds
 from lowtide.models.keras import private
 from lowtide.models.keras.added_losses import AddedLosses, append_losses, identity
 from lowtide.models.keras.call_state import masks_of, set_masks
+from lowtide.models.taped.escapes import Unadvanced, clear_caches, holds
 from lowtide.models.taped.guards import PLAIN, Guards, Place
 
 
@@ -41,7 +43,7 @@ class Recording:
     losses: _Losses
     changes: _Changes
     attributes: dict[tuple[int, str], Any]
-    """Tensors under names that are no places, by namespace and name."""
+    """What was set under names that are no places, by namespace and name."""
 
 
 def record(run: Callable[[], Any], guards: Guards, symbols: list[Any]) -> Recording:
@@ -53,16 +55,23 @@ def record(run: Callable[[], Any], guards: Guards, symbols: list[Any]) -> Record
                 _refill(place.get(), symbol)
             else:
                 place.set(symbol)
+        if guards.eager:
+            stack.callback(clear_caches, guards.eager.is_symbol, guards.known)
+            stack.enter_context(_only_repeatable(guards))
         snapshots = [_Snapshot(place) for place in guards.places]
         namespaces = [dict(namespace) for namespace in guards.namespaces]
         losses, has_failed = AddedLosses(), True
         try:
             with losses.taken() as added:
                 result = run()
+            if guards.eager:
+                changed = (each.place.get() for each in snapshots if each.is_changed())
+                new = (value for *_, value in _new_attributes(guards, namespaces))
+                _check_visible(guards, guards.eager.is_symbol, [result, *changed, *new])
             has_failed = False
         finally:
             changes = _take_changes(guards, snapshots, has_failed)
-            attributes = _take_new_tensors(guards, namespaces)
+            attributes = _take_new_attributes(guards, namespaces)
     masks = masks_of(structure.flatten(result)[0])
     return Recording(result, masks, _by_index(guards, losses, added), changes, attributes)
 
@@ -92,6 +101,38 @@ def changes_refused(guards: Guards) -> Iterator[None]:
         yield
     if added or any(each.is_changed() for each in snapshots):
         raise NotImplementedError("a branch in it changes a Python value, or adds a loss")
+
+
+@contextmanager
+def _only_repeatable(guards: Guards) -> Iterator[None]:
+    """Refuse a call that advances an iterator or changes a collection, and undo the change."""
+    iterators = [(each, each.get()) for each in guards.places if isinstance(each.get(), Iterator)]
+    contents = [(each, each.copy()) for each in guards.collections if hasattr(each, "clear")]
+    for place, iterator in iterators:
+        place.set(Unadvanced(iterator))
+    try:
+        yield
+    finally:
+        for place, iterator in iterators:
+            place.set(iterator)
+        changed = [(now, before) for now, before in contents if _ids(now) != _ids(before)]
+        for now, before in changed:
+            _refill(now, before)
+    if changed:
+        kind = changed[0][0]
+        raise NotImplementedError(f"it changes a {type(kind).__name__} of {len(kind):,} items")
+
+
+def _ids(collection: Any) -> list[int]:
+    items = collection.values() if isinstance(collection, dict) else collection
+    return sorted(map(id, items)) if isinstance(collection, set) else list(map(id, items))
+
+
+def _check_visible(guards: Guards, is_symbol: Callable[[Any], bool], made: list[Any]) -> None:
+    """Refuse a call that has put a tensor where no replay can put its value."""
+    for leaf in guards.flatten(made)[0]:
+        if not guards.is_tensor(leaf) and holds(leaf, is_symbol, guards.known):
+            raise NotImplementedError(f"it keeps a tensor inside a {type(leaf).__name__}")
 
 
 class _Snapshot:
@@ -129,12 +170,18 @@ def _by_index(guards: Guards, losses: AddedLosses, added: list[Any]) -> _Losses:
     return found
 
 
+def _takes_all(guards: Guards) -> bool:
+    """Whether every change waits for a replay. A layer of Keras cannot be unbuilt."""
+    return bool(guards.eager) and all(map(kinds.is_module, guards.layers))
+
+
 def _take_changes(guards: Guards, snapshots: list[_Snapshot], has_failed: bool) -> _Changes:
     """Return the changes to numbers and tensors. Undo those to tensors, or all after a failure.
 
     Other changes, such as a layer that is made on first use, simply stay. In an eager framework
     the Python may run again before a replay, so changes to numbers are undone too.
     """
+    takes_all = _takes_all(guards)
     changes = _Changes(assigned={}, edited={})
     undone = []
     for index, snapshot in enumerate(snapshots):
@@ -143,7 +190,7 @@ def _take_changes(guards: Guards, snapshots: list[_Snapshot], has_failed: bool) 
         value = snapshot.place.get()
         leaves, outline = guards.flatten(value)
         is_symbolic = any(map(guards.is_tensor, leaves))
-        if is_symbolic or all(isinstance(leaf, PLAIN) for leaf in leaves):
+        if is_symbolic or takes_all or all(isinstance(leaf, PLAIN) for leaf in leaves):
             by_index = changes.edited if value is snapshot.value else changes.assigned
             by_index[index] = structure.unflatten(outline, leaves)
             if is_symbolic or has_failed or guards.eager:
@@ -155,17 +202,29 @@ def _take_changes(guards: Guards, snapshots: list[_Snapshot], has_failed: bool) 
     return changes
 
 
-def _take_new_tensors(guards: Guards, before: list[dict[str, Any]]) -> dict[tuple[int, str], Any]:
+def _new_attributes(guards: Guards, before: list[dict[str, Any]]) -> list[tuple[int, str, Any]]:
+    return [
+        (index, name, value)
+        for index, (namespace, old) in enumerate(zip(guards.namespaces, before, strict=True))
+        for name, value in namespace.items()
+        if name not in old or value is not old[name]
+    ]
+
+
+def _take_new_attributes(
+    guards: Guards, before: list[dict[str, Any]]
+) -> dict[tuple[int, str], Any]:
     """Return and undo the attributes that were set to tensors, such as scores kept for a plot."""
-    taken = {}
-    for index, (namespace, old) in enumerate(zip(guards.namespaces, before, strict=True)):
-        for name, value in list(namespace.items()):
-            is_new = value is not old.get(name)
-            if is_new and any(map(guards.is_tensor, guards.flatten(value)[0])):
-                taken[index, name] = value
-                namespace[name] = old.get(name)
-                if name not in old:  # code may ask `hasattr`, as for a cache that it fills once
-                    del namespace[name]
+    taken, takes_all = {}, _takes_all(guards)
+    for index, name, value in _new_attributes(guards, before):
+        namespace, old = guards.namespaces[index], before[index]
+        # Python itself keeps some facts about a class or a module under such names.
+        is_taken = takes_all and not name.startswith("__")
+        if is_taken or any(map(guards.is_tensor, guards.flatten(value)[0])):
+            taken[index, name] = value
+            namespace[name] = old.get(name)
+            if name not in old:  # code may ask `hasattr`, as for a cache that it fills once
+                del namespace[name]
     return taken
 
 
@@ -175,7 +234,7 @@ def _is_mutable(value: Any) -> bool:
 
 def _refill(container: Any, contents: Any) -> None:
     container.clear()
-    if isinstance(container, dict):
+    if isinstance(container, dict | set):
         container.update(contents)
     else:
         container.extend(contents)

@@ -64,7 +64,9 @@ class _Kit:
 
     def run(self, op: Op, inputs: Sequence[Tensor], shape: Shape) -> Sequence[Tensor]:
         kernel = kernel_for(op, self._recording).resized(shape)
-        return kernel.run(inputs, self._spent.get(op.outputs, ()))
+        spent = self._spent.get(op.outputs, ())  # but not a slice that is part of a loop's input
+        own = [at for at in spent if inputs[at].untyped_storage().nbytes() == inputs[at].nbytes]
+        return kernel.run(inputs, own)
 
     def draw(self, op: Op, inputs: Sequence[Tensor], shape: Shape, window: Window) -> Tensor:
         raise AssertionError("PyTorch's draws have no axes, so no loop has one")
@@ -107,8 +109,9 @@ class _Kit:
         return array.to(getattr(torch, dtype))
 
     def take(self, array: Tensor, axis: int, start: int, rows: int) -> Tensor:
-        # A copy, since a later operation may overwrite it.
-        return array.narrow(axis, start, rows).clone(memory_format=torch.contiguous_format)
+        piece = array.narrow(axis, start, rows)
+        is_part = piece.is_contiguous() and piece.nbytes < piece.untyped_storage().nbytes()
+        return piece if is_part else piece.clone(memory_format=torch.contiguous_format)
 
     def take_nearest(self, array: Tensor, axis: int, start: int, rows: int) -> Tensor:
         indices = torch.arange(start, start + rows, device=array.device)

@@ -48,6 +48,7 @@ _BATCH_NORMS = (
 )
 _STATISTICS = ("running_mean", "running_var")
 _ATTENTION_FLOPS = {"forward": 4, "backward": 10}  # for each query, key and channel
+_CONVOLUTION_SETTINGS = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
 _VECTOR = 16  # channels
 _RNN_WORKSPACE = 16  # times the results; oneDNN's LSTM keeps all its gates and states
 
@@ -123,6 +124,8 @@ def scratch_of(call: Called) -> int:
         return _convolution_scratch(call, on_host)
     if name == "mkldnn_rnn_layer_backward":
         return _RNN_WORKSPACE * _bytes([call.named["output"]])
+    if name == "logsumexp":
+        return _bytes(operands)
     if name == "_safe_softmax":
         return results[0].numel()
     if name == "native_batch_norm_backward" and on_host:
@@ -179,7 +182,8 @@ def _convolution_scratch(call: Called, on_host: bool) -> int:
     weights = weight.nbytes * (1 + is_backward)
     if not on_host:
         return weights + given.nbytes + made.nbytes
-    if not private.has_onednn_kernels(given.dtype):  # PyTorch's own unfolds the input
+    settings = (call.named[name] for name in _CONVOLUTION_SETTINGS)
+    if private.unfolds(given, weight, None, *settings):
         positions = (given if call.named["transposed"] else made).nbytes // weight.shape[0]
         return (
             weights + given.nbytes + positions * math.prod(weight.shape[1:]) * call.named["groups"]

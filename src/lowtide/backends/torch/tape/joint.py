@@ -20,9 +20,12 @@ from lowtide.backends.torch.emit.executor import Executor, follow
 from lowtide.backends.torch.emit.movers import Frame
 from lowtide.backends.torch.kernels.kernel import Kernel
 from lowtide.backends.torch.tape import nodes
+from lowtide.backends.torch.tape.segments import is_worth_copying
+from lowtide.backends.torch.tape.ties import tied
 from lowtide.errors import TraceError
 from lowtide.graph import Graph, Value
 from lowtide.graph.dependencies import depth_first
+from lowtide.graph.lineage import lineage
 from lowtide.graph.passes.partition import split
 from lowtide.planning.schedule import Schedule
 from lowtide.planning.slicing.pricing import Sliceable
@@ -53,8 +56,12 @@ class TracedCall:
         self.sources = [places.get(id(each), each) for each in self._leaves]
         """What gets a gradient: a place among the call's tensors, or a parameter."""
         self._values = list(map(recorder.value_of, self.results))
-        recorder.aliases.copy_written_inputs()
         session.check_apart(recorder, call.tensors)
+        edges = [(each.grad_fn, each.output_nr) for each in self.ends]
+        self.lineage = lineage(edges, _inputs_of)
+        inputs = dict(zip(recorder.given, call.tensors, strict=True)) | recorder.captured
+        recorder.aliases.written.update(v for v, x in inputs.items() if is_worth_copying(x))
+        recorder.aliases.copy_written_inputs()
         self._effects = recorder.builder.effects()
         self._versions = [(each, private.version_of(each)) for each in recorder.captured.values()]
         self._given = list(call.tensors)
@@ -190,9 +197,9 @@ class JointTrace:
         inputs = {**dict(zip(recorder.given, tensors, strict=True)), **recorder.captured}
         read = [inputs[value] for value in recorder.aliases.needed_again() if value in inputs]
         flags = [each.requires_grad for each in traced.results]
-        ends = iter(
-            nodes.attach([*compress(results, flags)], sources, traced.buckets, read, backward)
-        )
+        run = nodes.Run(backward, read, traced.lineage.families)
+        attached = nodes.attach(run, [*compress(results, flags)], sources, traced.buckets)
+        ends = iter(tied(attached, traced.lineage.parents))
         made = (next(ends) if flag else each for each, flag in zip(results, flags, strict=True))
         return [next(made) if place is None else tensors[place] for place in traced.passed], True
 
@@ -205,6 +212,12 @@ def _leaves_below(ends: list[torch.Tensor]) -> list[torch.Tensor]:
 
     reached: Iterator[Any] = depth_first((end.grad_fn for end in ends if end.grad_fn), below, set())
     return [node.variable for node in reached if node.name().endswith("AccumulateGrad")]
+
+
+def _inputs_of(node: Any) -> list[Any]:
+    """List the edges into an autograd node, except from parameters, which no pass frees."""
+    edges = getattr(node, "next_functions", ())
+    return [edge for edge in edges if edge[0] and not hasattr(edge[0], "variable")]
 
 
 def _is_parameter(tensor: torch.Tensor) -> bool:

@@ -17,24 +17,20 @@ Tensor = torch.Tensor
 
 
 def attach(
-    results: list[Tensor],
-    sources: Sequence[Tensor],
-    buckets: list[list[int]],
-    read: Sequence[Tensor],
-    backward: Backward,
+    run: "Run", results: list[Tensor], sources: Sequence[Tensor], buckets: list[list[int]]
 ) -> Sequence[Tensor]:
-    """Return the results with a gradient by `sources`. The tensors in `read` must not change."""
-    run = _Run(backward, read)
+    """Return the results with a gradient by `sources`."""
     link = None
     for bucket in reversed(buckets[1:]):
         link = PlannedCall.apply(run, None, link, *(sources[i] for i in bucket))
     return PlannedCall.apply(run, results, link, *(sources[i] for i in buckets[0]))
 
 
-class _Run:
-    """The backward half of one call, as far as it has come."""
+class Run:
+    """The backward half of one call, as far as it has come. What it has `read` must not change."""
 
-    def __init__(self, backward: Backward, read: Sequence[Tensor]) -> None:
+    def __init__(self, backward: Backward, read: Sequence[Tensor], families: list[int]) -> None:
+        self._families, self._unused = families, set(families)
         self._backward: Backward | None = backward
         self._versions = [(each.detach(), private.version_of(each)) for each in read]
         self._parts: Iterator[Any] = iter(())
@@ -53,8 +49,11 @@ class _Run:
             )
         is_used = any(each is not None for each in upstream)
         self._parts = self._backward(upstream) if is_used else iter(())
-        if not private.keeps_graph():
-            self._backward = None
+        if not private.keeps_graph():  # results with nothing in common each get their own pass
+            self._unused -= {
+                n for n, x in zip(self._families, upstream, strict=True) if x is not None
+            }
+            self._backward = self._backward if self._unused else None
 
     def advance(self, count: int, is_last: bool) -> list[Tensor | None]:
         for tensor, version in self._versions:
@@ -76,7 +75,7 @@ class PlannedCall(torch.autograd.Function):
     """The first node has the call's results. Each of the others has a token, for its place."""
 
     @staticmethod
-    def forward(ctx: Any, run: _Run, results: Any, link: Any, *sources: Any) -> Any:
+    def forward(ctx: Any, run: Run, results: Any, link: Any, *sources: Any) -> Any:
         ctx.run, ctx.count = run, len(sources)
         ctx.is_first, ctx.is_last = results is not None, link is None
         ctx.set_materialize_grads(False)

@@ -21,10 +21,17 @@ Tensor = torch.Tensor
 
 _NOT_REPEATED = "c10d", "_c10d_functional", "profiler", "prim"
 _MOVES_MEMORY = "set_", "resize_", "resize_as_", "record_stream"
+_SMALL_STATE = 64 * 1024
 _MODIFIED = (
     "A tensor of shape {shape} that a checkpointed call needs for its gradient has been modified "
     "by an inplace operation. Change a clone of it, or change it after the backward pass."
 )
+
+
+def is_worth_copying(given: Tensor) -> bool:
+    """Whether a call's input is small state, which the loop may update before the backward pass."""
+    is_weight = given.requires_grad or isinstance(given, torch.nn.Parameter)
+    return not is_weight and given.untyped_storage().nbytes() < _SMALL_STATE
 
 
 class _View(NamedTuple):
@@ -203,6 +210,8 @@ class Segment:
         if not self._is_own(tensor, is_written) and storage not in self._numbers:
             number = self._numbers[storage] = next(self._count)
             self._inputs[number] = _Input(storage, tensor, private.version_of(tensor))
+            if is_worth_copying(tensor):
+                self._copy_input(tensor)
         layout = tensor.shape, tensor.stride(), int(tensor.storage_offset())
         return _View(self._numbers[storage], tensor.dtype, *layout)
 

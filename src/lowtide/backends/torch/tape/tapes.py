@@ -61,7 +61,8 @@ def convertible(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
+    is_keyed = isinstance(value, torch.nn.Parameter | torch.nn.UninitializedBuffer)
+    return isinstance(value, torch.Tensor) and not is_keyed
 
 
 def is_traced(leaf: Any) -> bool:
