@@ -27,6 +27,7 @@ FUNCTION_ARGUMENTS = functorch_utils, "unwrap_dead_wrappers"
 hidden_from_dynamo = _disable_dynamo
 dynamo_callback, set_dynamo_callback = frames.get_eval_frame_callback, frames.set_eval_frame
 
+_FRAME_COUNT = "set_fullgraph_compiled_frame_count"  # which PyTorch 2.11 does not have
 _ALLOCATION = re.compile(r"= empty_strided\w*\(\(([\d, ]*)\), \([\d, ]*\), .*?torch\.(\w+)")
 
 
@@ -187,18 +188,20 @@ def break_graph(reason: str) -> None:
 
 def stop_counting_frames() -> None:
     """Keep a running call with fullgraph=True from complaining that no frame was compiled."""
-    frames.set_fullgraph_compiled_frame_count(-1)
+    if hasattr(frames, _FRAME_COUNT):
+        getattr(frames, _FRAME_COUNT)(-1)
 
 
 def hooks_on_compiled_calls(choose: Callable[[Any], Any]) -> list[tuple[Any, str, Any]]:
     """Return hooks with which `choose` exchanges the callback that a compiled function installs."""
     from torch._dynamo import eval_frame
 
-    return [
+    hooks: list[tuple[Any, str, Any]] = [
         (eval_frame, "_callback_from_stance", lambda usual, callback: choose(usual(callback))),
         # Without a count, fullgraph=True does not complain that nothing was compiled.
-        (eval_frame, "set_fullgraph_compiled_frame_count", lambda usual, count: 0),
+        (eval_frame, _FRAME_COUNT, lambda usual, count: 0),
     ]
+    return [hook for hook in hooks if hasattr(eval_frame, hook[1])]
 
 
 def rounding_as_eager() -> Any:
