@@ -8,7 +8,6 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lowtide.backends.torch import private
-from lowtide.runtime.patches import patched
 
 aten = torch.ops.aten
 
@@ -50,15 +49,6 @@ def test_a_fake_tensor_has_strides_and_no_values(use):
         assert fake.stride() == (1, 2**20)
         with pytest.raises(private.NEEDS_VALUES):
             use(fake[0, 0])
-
-
-def test_the_arguments_of_a_custom_function_pass_one_place():
-    class Same(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x.clone())
-
-    exchange = (*private.FUNCTION_ARGUMENTS, lambda usual, args: usual([2 * x for x in args]))
-    with patched([exchange]):
-        assert Same.apply(torch.ones(())) == 2
 
 
 def test_a_schema_names_what_is_written_but_for_batch_norms_statistics():

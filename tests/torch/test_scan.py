@@ -179,6 +179,22 @@ def test_a_step_that_cannot_be_traced_is_checkpointed(reason):
     assert_same(actual, trained(partial(build, python_loop)))
 
 
+@pytest.mark.parametrize("is_limited", [False, True])
+def test_an_alias_of_a_custom_function_loses_no_gradient(is_limited):
+    double = Double.apply
+
+    class Aliased(Rollout):
+        def forward(self, xs):
+            context = xs.mean(0) * self.gain
+            return self.loop(lambda h, x: ((h * x + double(context)).tanh(), None), xs[0], xs)[0]
+
+    with pytest.warns(lowtide.LowtideWarning, match="alias of a Function's apply"):
+        actual = trained(
+            partial(Aliased, lowtide.scan), prepare=limited if is_limited else lambda _, step: step
+        )
+    assert_same(actual, trained(partial(Aliased, python_loop)))
+
+
 def test_without_gradients_the_python_runs_for_each_step():
     with torch.no_grad():
         last, _ = lowtide.scan(lambda n, _: (n * 3 if n.item() % 2 else n + 1, None), 2, length=3)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from lowtide import structure
 from lowtide.backends.torch import arguments, devices, private
@@ -18,6 +19,7 @@ from lowtide.backends.torch.emit.movers import Frame
 from lowtide.backends.torch.kernels.kernel import Kernel, Slot
 from lowtide.backends.torch.tape import tapes
 from lowtide.backends.torch.tape.halves import with_strides
+from lowtide.backends.torch.tape.joint import nodes_below
 from lowtide.errors import TraceError, UnsupportedError
 from lowtide.runtime.loops.calls import Loop
 from lowtide.runtime.loops.eager.arrays import EagerArrays
@@ -119,13 +121,16 @@ class _Step(torch.overrides.TorchFunctionMode):
             part.requires_grad_(part.is_floating_point() or part.is_complex())
         hooks: list[Any] = [
             (torch.nn.Module, "__setattr__", _set_attribute),
-            (*private.FUNCTION_ARGUMENTS, lambda unwrap, given: self._inside(unwrap(given))),
+            (type(torch.autograd.Function), "__getattribute__", self._function_attribute),
         ]
         with session.recording(recorder, keeps_leaves=True), patched(hooks), self:
             before = {device: draws.state() for device, draws in recorder.draws.items()}
             after, ys = self._inside(self._loop.step(carry, self._symbols[count:]))
             results = [*map(self._carried_on, after, carry), *ys]
             states = {d: (before[d], draws.state()) for d, draws in recorder.draws.items()}
+        outside = {get_gradient_edge(x).node for x in self._reached.values() if x.requires_grad}
+        if not outside.isdisjoint(nodes_below(results)):
+            raise TraceError("it gives a tensor from outside to an alias of a Function's apply.")
         values, reached = list(map(recorder.value_of, results)), recorder.captured | self._reached
         draws_on = list({each.draws_on for each in builder.recording.kernels if each.draws_on})
         storages = [x.untyped_storage() for x in (*self._loop.xs, *reached.values())]
@@ -177,6 +182,13 @@ class _Step(torch.overrides.TorchFunctionMode):
         is_own = self._recorder.alias_of(result).owner.input is None
         is_ready = is_own and result.stride() == symbol.stride()
         return result if is_ready else torch.empty_like(symbol).copy_(result)
+
+    def _function_attribute(self, lookup: Callable[..., Any], owner: type, name: str) -> Any:
+        """Send a custom function's arguments the way of all others, since no mode sees `apply`."""
+        found = lookup(owner, name)
+        if name != "apply":
+            return found
+        return lambda *args, **kwargs: self.__torch_function__(found, (), args, kwargs)
 
     def _inside(self, tree: Any) -> Any:
         """Return the tree with fakes in place of the computed tensors from outside the step."""

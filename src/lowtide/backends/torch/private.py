@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch._C._dynamo import eval_frame as frames
 from torch._compile import _disable_dynamo
-from torch._functorch import utils as functorch_utils
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -22,8 +21,6 @@ FakeTensor = fake_tensor.FakeTensor
 NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 modes_paused = _disable_current_modes
 function_modes_paused = torch._C.DisableTorchFunction
-FUNCTION_ARGUMENTS = functorch_utils, "unwrap_dead_wrappers"
-"""A function through which the arguments of every `Function.apply` go, which no mode sees."""
 hidden_from_dynamo = _disable_dynamo
 dynamo_callback, set_dynamo_callback = frames.get_eval_frame_callback, frames.set_eval_frame
 

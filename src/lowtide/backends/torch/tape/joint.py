@@ -47,7 +47,7 @@ class TracedCall:
         """For each result that is one of the call's own tensors, which one."""
         self.results = [each for each in results if id(each) not in places]
         self.ends = [each for each in self.results if each.requires_grad]
-        self._leaves = _leaves_below(self.ends)
+        self._leaves = [x.variable for x in nodes_below(self.ends) if "AccumulateGrad" in x.name()]
         self.sources = [places.get(id(each), each) for each in self._leaves]
         """What gets a gradient: a place among the call's tensors, or a parameter."""
         self._values = list(map(recorder.value_of, self.results))
@@ -185,14 +185,13 @@ class JointTrace:
         return [next(made) if place is None else tensors[place] for place in traced.passed], True
 
 
-def _leaves_below(ends: list[torch.Tensor]) -> list[torch.Tensor]:
-    """List the tensors in which a backward pass from these results would end."""
+def nodes_below(ends: list[torch.Tensor]) -> Iterator[Any]:
+    """Yield the autograd nodes that a backward pass from these results would reach."""
 
     def below(node: Any) -> Iterator[Any]:
         return (each for each, _ in node.next_functions if each is not None)
 
-    reached: Iterator[Any] = depth_first((end.grad_fn for end in ends if end.grad_fn), below, set())
-    return [node.variable for node in reached if node.name().endswith("AccumulateGrad")]
+    return depth_first((end.grad_fn for end in ends if end.grad_fn), below, set())
 
 
 def _is_parameter(tensor: torch.Tensor) -> bool:
