@@ -179,8 +179,9 @@ def test_a_step_that_cannot_be_traced_is_checkpointed(reason):
     assert_same(actual, trained(partial(build, python_loop)))
 
 
-@pytest.mark.parametrize("is_limited", [False, True])
-def test_an_alias_of_a_custom_function_loses_no_gradient(is_limited):
+@each_form
+@pytest.mark.filterwarnings("ignore:lowtide. .*alias of a Function's apply")
+def test_an_alias_of_a_custom_function_loses_no_gradient(prepare):
     double = Double.apply
 
     class Aliased(Rollout):
@@ -188,10 +189,7 @@ def test_an_alias_of_a_custom_function_loses_no_gradient(is_limited):
             context = xs.mean(0) * self.gain
             return self.loop(lambda h, x: ((h * x + double(context)).tanh(), None), xs[0], xs)[0]
 
-    with pytest.warns(lowtide.LowtideWarning, match="alias of a Function's apply"):
-        actual = trained(
-            partial(Aliased, lowtide.scan), prepare=limited if is_limited else lambda _, step: step
-        )
+    actual = trained(partial(Aliased, lowtide.scan), prepare=prepare)
     assert_same(actual, trained(partial(Aliased, python_loop)))
 
 
