@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -62,7 +63,10 @@ class PlannedCall:
                 if any(None in shape for shape in call.shapes):
                     cause = "a size, such as the batch's, is not fixed in this graph."
                 elif call not in self._failures:
-                    recording = self.calls(self._traceable(fn, guards, call), call)
+                    # In an eager framework the tensors say which device the budget is about.
+                    is_eager = self._backend.eager is not None
+                    with self._backend.device.placed(call) if is_eager else nullcontext():
+                        recording = self.calls(self._traceable(fn, guards, call), call)
                     if recording is None:  # no tape wants the gradient
                         return fn(*args, **kwargs)
                     with _attributes_lock:

@@ -60,6 +60,9 @@ class Builder:
     def value(self, like: torch.Tensor | Value, base: int | None = None, extra: int = 0) -> int:
         """Add a value. `extra` is bytes that the fake tensor does not show."""
         if isinstance(like, torch.Tensor):
+            # The budget would be about the CPU, and nothing on the accelerator would count.
+            if self.device == devices.CPU and like.device.type not in ("cpu", "meta"):
+                raise NotImplementedError(f"it uses {like.device}, but no argument is there yet")
             self._strides[len(self.values)] = like.stride()
             device = "" if like.device == self.device else str(like.device)
             size = like.numel() * like.element_size() + extra

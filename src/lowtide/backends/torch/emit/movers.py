@@ -46,10 +46,16 @@ class _Host:
     """Pinned memory, with the copies on a stream of their own."""
 
     def __init__(self, device: torch.device) -> None:
+        self._away: dict[int, torch.Tensor] = {}
+        self._copies: dict[int, tuple[Any, torch.Tensor]] = {}
+        """The event and the target of each copy that nothing has waited for."""
         self._streams = torch.get_device_module(device)
         self._device, self._side = device, self._streams.Stream(device)
-        self._away: dict[int, torch.Tensor] = {}
-        self._done: dict[int, Any] = {}
+
+    def __del__(self) -> None:
+        # A step can be given up halfway. Its copies must not land in memory that is used again.
+        for value in list(self._copies):
+            self.wait(value)
 
     def size(self, value: int) -> int:
         return len(self._away[value])
@@ -64,14 +70,15 @@ class _Host:
 
     def wait(self, value: int) -> None:
         # The schedule holds the tensor until now, so its memory is not handed out too early.
-        self._done.pop(value).wait(self._streams.current_stream(self._device))
+        self._copies[value][0].wait(self._streams.current_stream(self._device))
+        del self._copies[value]
 
     def _copy(self, value: int, target: torch.Tensor, source: torch.Tensor) -> None:
         self._side.wait_stream(self._streams.current_stream(self._device))
         with self._streams.stream(self._side):
             target.copy_(source, non_blocking=True)
-        self._done[value] = self._streams.Event()
-        self._done[value].record(self._side)
+        self._copies[value] = self._streams.Event(), target
+        self._copies[value][0].record(self._side)
 
 
 class _Disk:

@@ -108,6 +108,7 @@ class Segment:
             and operator.namespace not in _NOT_REPEATED
             and private.name_of(operator) not in _MOVES_MEMORY
             and all(map(private.is_plain, operands))
+            and not ("dropout_state" in named and named["dropout"])  # cuDNN's own generator
         )
         ids = set(map(id, changed))
         given = [self._view(each, id(each) in ids) for each in operands] if is_repeatable else []
