@@ -160,7 +160,11 @@ def test_lazy_layers_and_float64_are_verified(command, line):
         ("plan lazy --input-shape 7", "fails on 2x7.*without the batch size"),
         ("verify chain --input-shape 32:int64", "fails on 4x32, of int64"),
         ("plan chain --input-shape 32 --input-shape 32", "too many.*one --input-shape for each"),
-        ("plan Tagger --input-shape 8", "of float32.*512:int64 for tokens"),
+        pytest.param(
+            "plan Tagger --input-shape 8",
+            "of float32.*512:int64 for tokens",
+            marks=pytest.mark.xfail(torch.__version__ < "2.13", reason="any dtype is an index"),
+        ),
         ("plan Tagger --input-shape labels=8:int64", "missing.*'tokens'"),
         ("plan Tagger --input-shape 8:int64 --input-shape label=8:int64", "Did you mean labels"),
         (f"plan Tagger {TOKENS} --input-shape labels=8", "labels twice"),

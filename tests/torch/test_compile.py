@@ -353,6 +353,7 @@ def test_inductor_tells_its_allocations_even_from_its_cache():
             assert private.inductor_compiled(module)[1] == 2 * x.nbytes
 
 
+@pytest.mark.xfail(torch.__version__ < "2.13", reason="its C++ code leaves the casts out")
 def test_a_fused_function_rounds_half_precision_after_each_operator():
     def there_and_back(x):
         return [(x + 256) - 256]
