@@ -179,6 +179,20 @@ def test_a_step_that_cannot_be_traced_is_checkpointed(reason):
     assert_same(actual, trained(partial(build, python_loop)))
 
 
+@each_form
+@pytest.mark.filterwarnings("ignore:lowtide. .*alias of a Function's apply")
+def test_an_alias_of_a_custom_function_loses_no_gradient(prepare):
+    double = Double.apply
+
+    class Aliased(Rollout):
+        def forward(self, xs):
+            context = xs.mean(0) * self.gain
+            return self.loop(lambda h, x: ((h * x + double(context)).tanh(), None), xs[0], xs)[0]
+
+    actual = trained(partial(Aliased, lowtide.scan), prepare=prepare)
+    assert_same(actual, trained(partial(Aliased, python_loop)))
+
+
 def test_without_gradients_the_python_runs_for_each_step():
     with torch.no_grad():
         last, _ = lowtide.scan(lambda n, _: (n * 3 if n.item() % 2 else n + 1, None), 2, length=3)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch._C._dynamo import eval_frame as frames
 from torch._compile import _disable_dynamo
-from torch._functorch import utils as functorch_utils
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -21,11 +20,10 @@ FakeTensor = fake_tensor.FakeTensor
 NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 modes_paused = _disable_current_modes
 function_modes_paused = torch._C.DisableTorchFunction
-FUNCTION_ARGUMENTS = functorch_utils, "unwrap_dead_wrappers"
-"""A function through which the arguments of every `Function.apply` go, which no mode sees."""
 hidden_from_dynamo = _disable_dynamo
 dynamo_callback, set_dynamo_callback = frames.get_eval_frame_callback, frames.set_eval_frame
 
+_FRAME_COUNT = "set_fullgraph_compiled_frame_count"  # which PyTorch 2.11 does not have
 _ALLOCATION = re.compile(r"= empty_strided\w*\(\(([\d, ]*)\), \([\d, ]*\), .*?torch\.(\w+)")
 
 
@@ -192,18 +190,20 @@ def break_graph(reason: str) -> None:
 
 def stop_counting_frames() -> None:
     """Keep a running call with fullgraph=True from complaining that no frame was compiled."""
-    frames.set_fullgraph_compiled_frame_count(-1)
+    if hasattr(frames, _FRAME_COUNT):
+        getattr(frames, _FRAME_COUNT)(-1)
 
 
 def hooks_on_compiled_calls(choose: Callable[[Any], Any]) -> list[tuple[Any, str, Any]]:
     """Return hooks with which `choose` exchanges the callback that a compiled function installs."""
     from torch._dynamo import eval_frame
 
-    return [
+    hooks: list[tuple[Any, str, Any]] = [
         (eval_frame, "_callback_from_stance", lambda usual, callback: choose(usual(callback))),
         # Without a count, fullgraph=True does not complain that nothing was compiled.
-        (eval_frame, "set_fullgraph_compiled_frame_count", lambda usual, count: 0),
+        (eval_frame, _FRAME_COUNT, lambda usual, count: 0),
     ]
+    return [hook for hook in hooks if hasattr(eval_frame, hook[1])]
 
 
 def rounding_as_eager() -> Any:
