@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import lowtide
-from lowtide.backends.torch import devices, private
+from lowtide.backends.torch import devices, eager, private
 from lowtide.backends.torch.capture import session
 from lowtide.backends.torch.capture.recorder import Recorder
 from lowtide.backends.torch.emit.movers import Frame
@@ -81,3 +81,29 @@ def test_a_step_that_is_given_up_holds_its_memory_until_the_copies_are_waited_fo
     del frame
     assert held == [True]
     assert memory() is None
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_weight_stands_for_the_device_if_the_batch_is_moved_inside(whole, monkeypatch):
+    def train(plan):
+        torch.manual_seed(0)
+        model, x = Outputs(), torch.randn(64, 8)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step(x):
+            optimizer.zero_grad()
+            model(x)[0].backward()
+            optimizer.step()
+
+        step = plan(model, step)
+        step(x), step(x)
+        return list(model.parameters())
+
+    def plan(model, step):
+        return lowtide.function(step, None) if whole else lowtide.limit(model, "1GB") and step
+
+    seen, device_of = [], devices.device_of
+    monkeypatch.setattr(eager, "on_accelerator", lambda found: [*filter(torch.is_tensor, found)])
+    monkeypatch.setattr(devices, "device_of", lambda x: seen.append(list(x)) or device_of(x))
+    torch.testing.assert_close(train(plan), train(lambda _, step: step), rtol=0, atol=0)
+    assert [type(each) for each in seen[0]] == [torch.Tensor, nn.Parameter]

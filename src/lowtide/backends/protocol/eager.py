@@ -42,6 +42,9 @@ class Eager(Protocol):
     def updated_by(self, value: Any) -> list[Tensor]:
         """List the tensors that it updates, if it is an optimizer."""
 
+    def on_accelerator(self, objects: Sequence[Any]) -> list[Tensor]:
+        """List the weights among the framework's objects that are not on the CPU."""
+
     def count_state(self, value: Any) -> None:
         """If it is an optimizer, count its state as part of the step that is being traced."""
 

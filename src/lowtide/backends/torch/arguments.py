@@ -87,6 +87,10 @@ def updated_by(value: Any) -> list[torch.Tensor]:
     return [each for group in groups for each in group["params"]]
 
 
+def on_accelerator(objects: Sequence[Any]) -> list[torch.Tensor]:
+    return [each for each in objects if _is_array(each) and not (each.is_cpu or each.is_meta)]
+
+
 def opened(value: Any) -> structure.Opened | None:
     """Take apart a record, a torch.Size, or what torch.max and the like return."""
     if isinstance(value, tuple) and type(value).__module__ in ("torch", "torch.return_types"):

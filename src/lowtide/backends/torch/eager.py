@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lowtide.backends.torch.arguments import key_of, opened, stand_in, updated_by
+from lowtide.backends.torch.arguments import key_of, on_accelerator, opened, stand_in, updated_by
 from lowtide.backends.torch.capture import session
 from lowtide.backends.torch.capture.optimizers import state_bytes
 from lowtide.backends.torch.capture.tracer import Tracer
@@ -21,6 +21,7 @@ __all__ = [
     "is_compiler_wanted",
     "is_symbol",
     "key_of",
+    "on_accelerator",
     "opened",
     "outside_compiler",
     "resumed",

@@ -64,15 +64,17 @@ def guarded_call(
     """
     given, outer = guards.flatten((args, kwargs))
     held, inner = structure.flatten([place.get() for place in guards.tensors])
-    masks, updated = call_state.masks_of([*given, *held]), set[int]()
+    masks, updated, anchor = call_state.masks_of([*given, *held]), set[int](), []
     if eager := guards.eager:
         given, held = given if converts_arrays else list(map(_kept, given)), list(map(_kept, held))
         updated = {id(tensor) for each in guards.objects for tensor in eager.updated_by(each)}
-    call = steps.bind((given, held, masks), {})
+        # A call's tensors say which device it is about, and it may get its batch on the CPU.
+        anchor = sorted(eager.on_accelerator(guards.objects), key=lambda each: each.nbytes)[:1]
+    call = steps.bind((given, held, masks, anchor), {})
     rebuild_leaves = call.rebuild
 
     def rebuild(tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        (given, held, masks), _ = rebuild_leaves(tensors)
+        (given, held, masks, _), _ = rebuild_leaves(tensors)
         given, held = (
             [x.array if type(x) is _Array else x for x in each] for each in (given, held)
         )

@@ -137,6 +137,8 @@ def scratch_of(call: Called) -> int:
         masks = 1 if name in ("where", "masked_fill") else 0
         mixed = [x for x in operands if x.dtype != floats[0].dtype]
         return sum(x.numel() * floats[0].element_size() for x in mixed[masks:])
+    if "scaled_dot_product" in name and "backward" in name and not on_host:
+        return int(call.named["query"].numel()) * torch.float32.itemsize  # its gradient, as a sum
     if _flops(call):
         return _bytes([x for x in operands if x.dim() > 1 and 1 not in x.stride()[-2:]])
     if _KINDS.get(name) in ("reduce", "concat", "reindex") or "batch_norm" in name:
