@@ -11,11 +11,12 @@ import torch
 from lowtide.backends.protocol.input_gradients import Forward, Inputs, RunBatch
 from lowtide.backends.torch import devices, private
 from lowtide.backends.torch.kernels import table
-from lowtide.backends.torch.kernels.kernel import leaves_of, with_slots
+from lowtide.backends.torch.kernels.kernel import with_slots
 from lowtide.backends.torch.variables import as_numpy
 from lowtide.extras import require
 from lowtide.runtime.patches import patched
 from lowtide.runtime.probe import Probe
+from lowtide.runtime.templates import leaves_of
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 

@@ -16,7 +16,7 @@ from lowtide.backends.torch.capture.builder import OPAQUE
 from lowtide.backends.torch.capture.recorder import Recorder
 from lowtide.backends.torch.emit.executor import Executor, follow
 from lowtide.backends.torch.emit.movers import Frame
-from lowtide.backends.torch.kernels.kernel import Kernel, Slot
+from lowtide.backends.torch.kernels.kernel import Kernel
 from lowtide.backends.torch.tape import tapes
 from lowtide.backends.torch.tape.joint import nodes_below
 from lowtide.errors import TraceError, UnsupportedError
@@ -26,6 +26,7 @@ from lowtide.runtime.loops.eager.body import Body, Part
 from lowtide.runtime.loops.eager.passes import Machine, Pass, Passes, Program
 from lowtide.runtime.loops.eager.scans import EagerLoops, Traced
 from lowtide.runtime.patches import patched
+from lowtide.runtime.templates import Slot
 
 Tensor = torch.Tensor
 

@@ -23,6 +23,7 @@ from lowtide.errors import TraceError
 from lowtide.graph import Graph
 from lowtide.planning.ladder import Plan
 from lowtide.planning.slicing.pricing import Sliceable
+from lowtide.runtime import state
 from lowtide.runtime.variables import Variable
 
 Source = Callable[[Sequence[torch.Tensor]], Any]
@@ -74,7 +75,7 @@ class RecordedTrace(Trace):
             *(variables.of_tensor(*pair) for pair in named.items()),
             *(variables.of_gradient(*pair) for pair in collecting),
             *map(variables.of_generator, {devices.CPU, self._device}),
-            *(variables.of_actor(actor()) for actor in self._actors),
+            *(state.of_actor(actor()) for actor in self._actors),
         ]
 
     def _as_given(self, tensors: Sequence[Any]) -> Sequence[torch.Tensor]:

@@ -13,7 +13,8 @@ import torch
 
 from lowtide.backends.torch.capture.builder import Builder
 from lowtide.backends.torch.capture.views import View, reshaped
-from lowtide.backends.torch.kernels.kernel import Kernel, Slot
+from lowtide.backends.torch.kernels.kernel import Kernel
+from lowtide.runtime.templates import Slot
 
 _SAME, _COPY = Kernel(lambda x: x, (Slot(0),)), Kernel(torch.clone, (Slot(0),))
 

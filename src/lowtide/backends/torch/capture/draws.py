@@ -12,8 +12,9 @@ import torch
 
 from lowtide.backends.torch import devices, private
 from lowtide.backends.torch.capture.builder import OPAQUE, Builder
-from lowtide.backends.torch.kernels.kernel import Kernel, Slot
+from lowtide.backends.torch.kernels.kernel import Kernel
 from lowtide.runtime.patches import unpatched
+from lowtide.runtime.templates import Slot
 
 _seeds = itertools.count(0x10F71DE0)  # which no user is likely to pick
 

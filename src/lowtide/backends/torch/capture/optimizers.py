@@ -16,9 +16,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from lowtide.backends.torch import devices, private
 from lowtide.backends.torch.capture.aliases import Alias, Aliases
 from lowtide.backends.torch.capture.builder import Builder
-from lowtide.backends.torch.kernels.kernel import Kernel, Slot
+from lowtide.backends.torch.kernels.kernel import Kernel
 from lowtide.graph import Value, Work
 from lowtide.runtime.buckets import in_buckets
+from lowtide.runtime.templates import Slot
 
 _TEMPORARIES = 3  # of a parameter's size; Adam with weight decay makes that many
 _PASSES = 16  # over a parameter's size, by Adam's kernels

@@ -21,9 +21,10 @@ from lowtide.backends.torch.capture.optimizers import Optimizers
 from lowtide.backends.torch.capture.scopes import Scopes
 from lowtide.backends.torch.kernels import table
 from lowtide.backends.torch.kernels.axes import axes_of
-from lowtide.backends.torch.kernels.kernel import Kernel, Slot, Write, leaves_of, with_slots
+from lowtide.backends.torch.kernels.kernel import Kernel, Write, with_slots
 from lowtide.backends.torch.private import FakeTensor, Operator
 from lowtide.graph import Work, axes
+from lowtide.runtime.templates import Slot, leaves_of
 
 aten = torch.ops.aten
 

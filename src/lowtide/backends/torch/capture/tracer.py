@@ -10,7 +10,8 @@ import torch
 from lowtide.backends.torch import private
 from lowtide.backends.torch.capture.builder import OPAQUE
 from lowtide.backends.torch.capture.recorder import Recorder
-from lowtide.backends.torch.kernels.kernel import Kernel, Slot
+from lowtide.backends.torch.kernels.kernel import Kernel
+from lowtide.runtime.templates import Slot
 
 
 class Tracer:

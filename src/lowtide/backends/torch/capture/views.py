@@ -8,10 +8,11 @@ import torch
 
 from lowtide.backends.torch import private
 from lowtide.backends.torch.kernels.axes import view_axes
-from lowtide.backends.torch.kernels.kernel import Kernel, Slot, with_slots
+from lowtide.backends.torch.kernels.kernel import Kernel, with_slots
 from lowtide.backends.torch.kernels.table import by_parameter
 from lowtide.backends.torch.private import Operator
 from lowtide.graph.axes import Axes, Shape
+from lowtide.runtime.templates import Slot
 
 _SAME = ("alias", "detach")
 _RESHAPES = ("_reshape_alias", "_unsafe_view", "squeeze", "unsqueeze", "view")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lowtide.backends.torch.capture.builder import Recording
-from lowtide.backends.torch.kernels.kernel import Kernel, Slot
+from lowtide.backends.torch.kernels.kernel import Kernel
 from lowtide.graph import MADE, Graph, Op, SliceLoop
 from lowtide.graph.axes import Combine, Shape
 from lowtide.graph.passes.slicing.masks import BITS
@@ -14,6 +14,7 @@ from lowtide.planning.overwriting import spent_inputs
 from lowtide.planning.schedule import with_frees
 from lowtide.runtime.slices import Fusion, Span, Window, run_in_slices
 from lowtide.runtime.stretches import Fused
+from lowtide.runtime.templates import Slot
 
 Tensor = torch.Tensor
 

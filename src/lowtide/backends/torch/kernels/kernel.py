@@ -7,13 +7,7 @@ from typing import Any
 import torch
 
 from lowtide.backends.torch import devices
-
-
-@dataclass(frozen=True, slots=True)
-class Slot:
-    """Stands for one of a kernel's operands among its arguments."""
-
-    place: int
+from lowtide.runtime.templates import filled, leaves_of, slotted
 
 
 @dataclass(frozen=True)
@@ -81,20 +75,13 @@ class Kernel:
             for view in write.views:
                 (target,) = view.run([target])
             operands[write.place] = target
-        args = [_filled(arg, operands) for arg in self.args]
-        kwargs = {name: _filled(arg, operands) for name, arg in self.kwargs.items()}
+        args = [filled(arg, operands) for arg in self.args]
+        kwargs = {name: filled(arg, operands) for name, arg in self.kwargs.items()}
         for place in self.reusable:
             if self.into and place in spent:
                 return [self.into(operands[place], *args, **kwargs)]
         made = leaves_of(self.function(*args, **kwargs))
         return [*(made[pick] for pick in self.picks), *changed]
-
-
-def leaves_of(result: Any) -> list[Any]:
-    """List what an operator takes or returns, without the tuples and lists around it."""
-    if isinstance(result, list | tuple):
-        return [leaf for item in result for leaf in leaves_of(item)]
-    return [result]
 
 
 def with_slots(
@@ -105,24 +92,8 @@ def with_slots(
     A generator is left out, since a kernel draws with the default one from the state it is given.
     """
     operands: list[torch.Tensor] = []
-    template = tuple(_slotted(arg, operands) for arg in args)
-    return template, {name: _slotted(arg, operands) for name, arg in kwargs.items()}, operands
 
+    def template(arg: Any) -> Any:
+        return None if isinstance(arg, torch.Generator) else slotted(arg, operands, torch.Tensor)
 
-def _slotted(arg: Any, operands: list[torch.Tensor]) -> Any:
-    if isinstance(arg, torch.Tensor):
-        operands.append(arg)
-        return Slot(len(operands) - 1)
-    if isinstance(arg, list | tuple) and any(isinstance(x, torch.Tensor) for x in arg):
-        return _Operands(_slotted(item, operands) for item in arg)
-    return None if isinstance(arg, torch.Generator) else arg
-
-
-class _Operands(list[Any]):
-    """A list that has slots in it."""
-
-
-def _filled(arg: Any, operands: list[Any]) -> Any:
-    if type(arg) is Slot:
-        return operands[arg.place]
-    return [_filled(item, operands) for item in arg] if type(arg) is _Operands else arg
+    return tuple(map(template, args)), {key: template(x) for key, x in kwargs.items()}, operands

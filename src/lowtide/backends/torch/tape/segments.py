@@ -15,7 +15,8 @@ from lowtide.backends.torch import devices, private
 from lowtide.backends.torch.capture import views
 from lowtide.backends.torch.emit.executor import as_recorded
 from lowtide.backends.torch.kernels import table
-from lowtide.backends.torch.kernels.kernel import Kernel, leaves_of, with_slots
+from lowtide.backends.torch.kernels.kernel import Kernel, with_slots
+from lowtide.runtime.templates import leaves_of
 
 Tensor = torch.Tensor
 
