@@ -1,6 +1,6 @@
 """What a step's budget does with the loops in it, and what it says of them."""
 
-import itertools
+import queue
 
 import framework as fw
 import keras
@@ -51,15 +51,15 @@ def test_spare_memory_goes_to_the_loop_that_it_saves_most_time_in():
 
 
 def test_a_tight_budget_takes_three_traces():
-    layer, traces = dense(WIDTH), itertools.count()
+    layer, traces = dense(WIDTH), queue.SimpleQueue()
 
     def rollout(h):
-        next(traces)
+        traces.put(None)
         return lowtide.scan(lambda h, _: (layer(h), None), h, length=400)[0]
 
     step = fw.with_gradients(rollout, [layer], lowtide.function(30 * STATE))
     assert added_by(lambda: step(X)).added <= 30 * STATE
-    assert next(traces) == 3
+    assert traces.qsize() == 3
 
 
 @pytest.mark.costly

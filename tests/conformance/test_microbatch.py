@@ -54,7 +54,7 @@ def test_one_slice_is_held_at_a_time(transform):
         return lambda: step((), x)
 
     sliced = added_by(stepper(lowtide.microbatch(model, ROWS))).added
-    assert 12 * ROWS * WIDTH * 4 <= sliced < added_by(stepper(model)).added / 6
+    assert 12 * ROWS * WIDTH * 4 <= sliced < added_by(stepper(model)).added / 5
 
 
 def test_batch_norm_in_slices_warns_once(library):

@@ -55,7 +55,8 @@ def test_layers_say_what_is_kept_and_recomputed(library):
     assert split.weights == sum(row.weights for row in report.layers) == 4 * model.count_params()
     assert split.optimizer_state == pytest.approx(split.weights, abs=16)
     assert split.batch == x.nbytes + y.nbytes
-    assert round(split.activations / ACTIVATION) in (8, 9)  # a compiler may overwrite the last
+    # A compiler may overwrite the last, and eager code keeps the loss's tensors too.
+    assert round(split.activations / ACTIVATION) in ((10, 11) if fw.has("eager") else (8, 9))
     assert 1 <= round(split.gradients / ACTIVATION) <= 3
 
 

@@ -95,6 +95,8 @@ def test_known_faults(case):
         pytest.skip("no plain loop has these streams; see the test of stateful draws")
     if not case.built and not fw.has("tapes"):
         pytest.skip("without a tape, weights have to exist before their gradient is asked for")
+    if case.name == "variable_read_then_written" and fw.has("eager"):
+        pytest.skip("plain autograd refuses a change to a variable that it has saved")
     if case.name == "gradient_penalty":
         with pytest.raises(lowtide.UnsupportedError, match="no second-order"):
             train(case, keras, twice(lowtide.scan), unwrapped, True)

@@ -165,6 +165,7 @@ def test_a_loop_is_counted_by_what_its_trips_keep():
     assert plain(40) - plain(10) == pytest.approx(30 * ROWS * WIDTH * 4, rel=0.25)
 
 
+@pytest.mark.needs("while_loops")
 def test_memory_inside_a_loop_is_counted():
     def step(x):
         return fw.repeat(3, lambda h: fw.mean(keras.ops.sort(h[:, None] * x), 0), x)

@@ -35,7 +35,7 @@ class PerSample(Grid):
         model = self.hypermodel.build(trial.hyperparameters)
 
         def per_sample(_):
-            return sum(fw.total((model(X[i : i + 1]) - Y[i]) ** 2) for i in range(4))
+            return sum(fw.total((model(X[i : i + 1]) - fw.constant(Y[i])) ** 2) for i in range(4))
 
         loss, _, gradients = fw.with_gradients(per_sample, [model])(())
         model.optimizer.apply(gradients, model.trainable_variables)

@@ -1,5 +1,7 @@
 """The operations that tests need, in PyTorch."""
 
+import functools
+
 import keras
 import numpy as np
 import torch
@@ -122,23 +124,25 @@ def storage_of(weight):
     return weight.value
 
 
-_callbacks = []
-"""An operator takes no function, so it takes a place in this list."""
+@functools.cache
+def _callback(place):
+    """An operator takes no function, so it takes the number of a list that no guard looks into."""
+    return []
 
 
 @torch.library.custom_op("lowtide_tests::compute", mutates_args=())
 def _compute(x: torch.Tensor, callback: int, shape: list[int]) -> torch.Tensor:
-    return torch.tensor(np.asarray(_callbacks[callback](x.numpy()), "float32")).reshape(shape)
+    return torch.tensor(np.asarray(_callback(callback)[0](x.numpy()), "float32")).reshape(shape)
 
 
 @torch.library.custom_op("lowtide_tests::observe", mutates_args=())
 def _observe(x: torch.Tensor, callback: int) -> None:
-    _callbacks[callback](x.numpy())
+    _callback(callback)[0](x.numpy())
 
 
 @torch.library.custom_op("lowtide_tests::store", mutates_args=["result"])
 def _store(x: torch.Tensor, callback: int, result: torch.Tensor) -> None:
-    result.copy_(torch.as_tensor(_callbacks[callback](x.numpy())))
+    result.copy_(torch.as_tensor(_callback(callback)[0](x.numpy())))
 
 
 _compute.register_fake(lambda x, callback, shape: x.new_empty(shape, dtype=torch.float32))
@@ -146,8 +150,8 @@ _observe.register_fake(lambda x, callback: None)
 
 
 def _place_of(fn):
-    _callbacks.append(fn)
-    return len(_callbacks) - 1
+    _callback(id(fn)).append(fn)
+    return id(fn)
 
 
 def pure_callback(fn, x, shape=()):
@@ -193,16 +197,16 @@ def with_gradients(fn, layers=(), transform=as_usual):
     """
 
     def step(x, *rest):
-        weights = [weight for layer in layers for weight in layer.trainable_variables]
-        return _with_gradient(lambda x: fn(x, *rest), x, weights)
+        return _with_gradient(lambda x: fn(x, *rest), x, layers)
 
     return transform(step)
 
 
-def _with_gradient(fn, x, weights):
+def _with_gradient(fn, x, layers):
     is_inner = any(getattr(each, "requires_grad", False) for each in nest.flatten(x))
     x = nest.map_structure(_watched, x)
     result = fn(x)
+    weights = [weight for layer in layers for weight in layer.trainable_variables]
     given = [*nest.flatten(x), *(weight.value for weight in weights)]
     total = nest.flatten(result)[0].sum()
     wanted = [each for each in given if each.requires_grad and total.requires_grad]

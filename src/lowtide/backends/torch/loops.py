@@ -26,6 +26,7 @@ from lowtide.runtime.loops.eager.body import Body, Part
 from lowtide.runtime.loops.eager.passes import Machine, Pass, Passes, Program
 from lowtide.runtime.loops.eager.scans import EagerLoops, Traced
 from lowtide.runtime.patches import patched
+from lowtide.runtime.scopes import setting
 from lowtide.runtime.templates import Slot
 
 Tensor = torch.Tensor
@@ -45,7 +46,7 @@ class Loops(EagerLoops):
     def trace(self, loop: Loop) -> Traced:
         if private.has_saved_tensor_hooks():
             raise TraceError("hooks see its saved tensors, as those of a checkpoint do.")
-        with private.modes_paused():
+        with private.modes_paused(), setting(session.active, None):  # an outer step keeps out
             return _Step(loop).traced(self.arrays)
 
     def attach(self, passes: Passes, arguments: Sequence[Tensor]) -> Sequence[Tensor]:

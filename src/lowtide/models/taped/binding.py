@@ -96,13 +96,13 @@ def recorded(
 ) -> Recording:
     """Call `fn` with what a guarded call has rebuilt, and return all that it leaves behind."""
     before, outline = guards.flatten((args, kwargs))
-    if guards.eager and any(isinstance(each, Iterator) for each in before):
+    tracer = guards.eager.tracer() if guards.eager else None
+    if tracer and any(isinstance(each, Iterator) for each in before):
         before = [Unadvanced(each) if isinstance(each, Iterator) else each for each in before]
         args, kwargs = structure.unflatten(outline, before)
     watch = partial(changes_refused, guards)
 
     def run() -> Any:
-        tracer = guards.eager.tracer() if guards.eager else None
         with torch_tracing.traceable(tracer, watch) if tracer else nullcontext():
             result = fn(*args, **kwargs)
         if guards.eager:  # it has worked on copies, where its caller expects to see the change

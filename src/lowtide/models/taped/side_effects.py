@@ -48,6 +48,7 @@ class Recording:
 
 def record(run: Callable[[], Any], guards: Guards, symbols: list[Any]) -> Recording:
     """Run with `symbols` in the places that hold tensors, and then take all symbols out again."""
+    eager = guards.eager if guards.eager and guards.eager.tracer() else None  # or it is a real run
     with ExitStack() as stack:
         for place, symbol in zip(guards.tensors, symbols, strict=True):
             stack.callback(_Snapshot(place).restore)
@@ -55,8 +56,8 @@ def record(run: Callable[[], Any], guards: Guards, symbols: list[Any]) -> Record
                 _refill(place.get(), symbol)
             else:
                 place.set(symbol)
-        if guards.eager:
-            stack.callback(clear_caches, guards.eager.is_symbol, guards.known)
+        if eager:
+            stack.callback(clear_caches, eager.is_symbol, guards.known)
             stack.enter_context(_only_repeatable(guards))
         snapshots = [_Snapshot(place) for place in guards.places]
         namespaces = [dict(namespace) for namespace in guards.namespaces]
@@ -64,10 +65,10 @@ def record(run: Callable[[], Any], guards: Guards, symbols: list[Any]) -> Record
         try:
             with losses.taken() as added:
                 result = run()
-            if guards.eager:
+            if eager:
                 changed = (each.place.get() for each in snapshots if each.is_changed())
                 new = (value for *_, value in _new_attributes(guards, namespaces))
-                _check_visible(guards, guards.eager.is_symbol, [result, *changed, *new])
+                _check_visible(guards, eager.is_symbol, [result, *changed, *new])
             has_failed = False
         finally:
             changes = _take_changes(guards, snapshots, has_failed)

@@ -19,6 +19,7 @@ from lowtide.graph.passes.rewrites import simplify
 from lowtide.graph.passes.sums import running_sums
 
 _SLACK = 0.02  # for kernels' small buffers, which the table leaves out
+_PAGES = 0.015  # for a CPU's allocator, which gives a large tensor whole pages
 OPAQUE = Value(0, dtype="object", dense=False)
 """What is no tensor on the device, such as the state of a generator."""
 
@@ -109,8 +110,9 @@ class Builder:
         kept = sorted(depth_first(goals, needs, set()))
         rigid, rates = _bound_to_strides(whole), devices.rates_of(self.device)
         ops = [(i, _priced(self.ops[i], whole, rates, i in rigid)) for i in kept]
-        kind: Any = "exact" if devices.is_host(self.device) else allocator_kind()
-        graph = replace(renumbered(whole, ops), allocator=Allocator(kind, _SLACK))
+        on_host = devices.is_host(self.device)
+        allocator = Allocator("exact" if on_host else allocator_kind(), _SLACK + on_host * _PAGES)
+        graph = replace(renumbered(whole, ops), allocator=allocator)
         # Autograd adds up two terms at a time already.
         return replace(simplify(graph, without=[running_sums]), original=graph)
 

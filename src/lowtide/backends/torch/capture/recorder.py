@@ -72,8 +72,9 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
 
     def add_cotangent(self, result: torch.Tensor) -> tuple[int, torch.Tensor]:
         """Return a value that no operation makes, and a fake for it."""
-        with self._fake_mode:
-            fake = torch.empty_like(result, requires_grad=False)
+        options: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
+        with self._fake_mode:  # the result may be real, or another trace's
+            fake = torch.empty_like(torch.empty_strided(result.shape, result.stride(), **options))
         return self._own(fake), fake
 
     def exclusive(self, tensor: torch.Tensor) -> int:

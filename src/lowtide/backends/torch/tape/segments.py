@@ -32,7 +32,7 @@ _MODIFIED = (
 def is_worth_copying(given: Tensor) -> bool:
     """Whether a call's input is small state, which the loop may update before the backward pass."""
     is_weight = given.requires_grad or isinstance(given, torch.nn.Parameter)
-    return not is_weight and given.untyped_storage().nbytes() < _SMALL_STATE
+    return not is_weight and max(given.nbytes, given.untyped_storage().nbytes()) < _SMALL_STATE
 
 
 class _View(NamedTuple):
