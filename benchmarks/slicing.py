@@ -61,7 +61,7 @@ def compare(name, args):
             if args.also_whole:
                 whole = partial(limited, budget, split=False)
                 entries += [(f"lowtide {each}, split=False", model, whole)]
-    if chunks and "peer" not in args.without:
+    if chunks and args.backend == "tensorflow" and "peer" not in args.without:
         for chunk in args.chunks or chunks:
             peer = partial(build_peer, name, args.sizes, chunk)
             entries += [(f"by hand, chunks of {chunk}", peer, None)]
