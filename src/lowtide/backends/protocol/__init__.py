@@ -39,6 +39,7 @@ from lowtide.backends.protocol.tapes import (
     Tapes,
     Traceable,
 )
+from lowtide.backends.protocol.varying import OpenTrace, Varying
 from lowtide.errors import UnsupportedError
 
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "JointProgram",
     "JointTrace",
     "Loops",
+    "OpenTrace",
     "Planning",
     "Program",
     "Rehearsal",
@@ -67,6 +69,7 @@ __all__ = [
     "Trace",
     "Traceable",
     "Tracer",
+    "Varying",
 ]
 
 Ability = TypeVar("Ability")
@@ -84,6 +87,7 @@ class Backend:
     blocks: Blocks | None = None
     input_gradients: InputGradients | None = None
     eager: Eager | None = None
+    varying: Varying | None = None
 
     def needs(self, ability: Ability | None, feature: str) -> Ability:
         """Return one of this backend's abilities, or say that `feature` does not work on it."""
