@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lowtide import structure
+
 
 @dataclass(frozen=True, slots=True)
 class Slot:
@@ -30,6 +32,13 @@ def filled(argument: Any, operands: Sequence[Any]) -> Any:
     if type(argument) is Slot:
         return operands[argument.place]
     return [filled(x, operands) for x in argument] if type(argument) is _Operands else argument
+
+
+def opened(value: Any) -> structure.Opened | None:
+    """Take apart a list with slots, so that it is one again when it is put together."""
+    if type(value) is not _Operands:
+        return None
+    return structure.Opened({f"[{i}]": item for i, item in enumerate(value)}, _Operands.__call__)
 
 
 def leaves_of(result: Any) -> list[Any]:

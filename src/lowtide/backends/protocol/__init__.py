@@ -34,10 +34,12 @@ from lowtide.backends.protocol.tapes import (
     Chain,
     JointProgram,
     JointTrace,
+    OpenJoint,
     SecondRun,
     Site,
     Tapes,
     Traceable,
+    VaryingTapes,
 )
 from lowtide.backends.protocol.varying import OpenTrace, Varying
 from lowtide.errors import UnsupportedError
@@ -57,6 +59,7 @@ __all__ = [
     "JointProgram",
     "JointTrace",
     "Loops",
+    "OpenJoint",
     "OpenTrace",
     "Planning",
     "Program",
@@ -70,6 +73,7 @@ __all__ = [
     "Traceable",
     "Tracer",
     "Varying",
+    "VaryingTapes",
 ]
 
 Ability = TypeVar("Ability")
@@ -88,6 +92,7 @@ class Backend:
     input_gradients: InputGradients | None = None
     eager: Eager | None = None
     varying: Varying | None = None
+    varying_tapes: VaryingTapes | None = None
 
     def needs(self, ability: Ability | None, feature: str) -> Ability:
         """Return one of this backend's abilities, or say that `feature` does not work on it."""

@@ -90,6 +90,20 @@ class JointTrace(Protocol):
         """
 
 
+class OpenJoint(Protocol):
+    """A call and its gradient, traced with some sizes of its tensors left open."""
+
+    def at(self, call: Call) -> JointTrace | None:
+        """Return the trace for a call's sizes, as `OpenTrace.at` does."""
+
+
+class VaryingTapes(Protocol):
+    """A framework whose traces of calls under a tape can leave sizes open."""
+
+    def trace_joint(self, fn: Traceable, call: Call, usual: JointTrace) -> OpenJoint | None:
+        """Do what `Varying.trace` does. `usual` is a new trace of the same call, without loops."""
+
+
 class Chain(Protocol):
     """Checkpoints one call without a plan. `arguments` is (args, kwargs)."""
 

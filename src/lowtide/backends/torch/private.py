@@ -1,14 +1,17 @@
 """All that lowtide uses of PyTorch's private interfaces. Each has a canary test."""
 
+import logging
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame as frames
 from torch._compile import _disable_dynamo
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -20,6 +23,7 @@ FakeTensor = fake_tensor.FakeTensor
 NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
 modes_paused = _disable_current_modes
 function_modes_paused = torch._C.DisableTorchFunction
+symbolic_rules = enable_python_dispatcher
 hidden_from_dynamo = _disable_dynamo
 dynamo_callback, set_dynamo_callback = frames.get_eval_frame_callback, frames.set_eval_frame
 
@@ -27,12 +31,70 @@ _FRAME_COUNT = "set_fullgraph_compiled_frame_count"  # which PyTorch 2.11 does n
 _ALLOCATION = re.compile(r"= empty_strided\w*\(\(([\d, ]*)\), \([\d, ]*\), .*?torch\.(\w+)")
 
 
-def fake_mode() -> Any:
+def fake_mode(environment: Any = None) -> Any:
     """Return a mode in which operators work out shapes, strides and dtypes, and no values.
 
     It refuses real tensors, so that a fake which has got out of a trace cannot spread silently.
     """
-    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=False, allow_fallback_kernels=False)
+    return fake_tensor.FakeTensorMode(
+        allow_non_fake_inputs=False, allow_fallback_kernels=False, shape_env=environment
+    )
+
+
+def fake_tensor_with(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Return a fake that only describes a tensor. That is quicker than asking a mode for one."""
+    meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    return FakeTensor(_idle_mode(), meta, device)
+
+
+_idle_mode = cache(fake_mode)
+
+
+def shape_environment() -> Any:
+    """Return a keeper of symbolic sizes and their guards, in which no size depends on values."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+
+
+def open_size(environment: Any, example: int) -> Any:
+    """Return a new symbolic integer, whose comparisons come out as they do for `example`."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    source = ConstantSource(f"size{example}")
+    symbol = environment.create_symbol(example, source, DimDynamic.DYNAMIC)
+    return environment.create_symintnode(symbol, hint=example)
+
+
+def guards_of(environment: Any) -> list[Any]:
+    """List, as SymPy expressions, all that has been assumed of the symbolic sizes so far."""
+    asserted = (each for group in environment.deferred_runtime_asserts.values() for each in group)
+    return [each.expr for each in (*environment.guards, *asserted)]
+
+
+def expression_of(number: Any) -> Any:
+    """Return a symbolic number as a SymPy expression, and a plain one as it is."""
+    return number.node.expr if hasattr(number, "node") else number
+
+
+def example_of(number: Any) -> Any:
+    """Return what a number is for the sizes with which it is traced, without adding a guard."""
+    return number.node.hint if hasattr(number, "node") else number
+
+
+@contextmanager
+def failures_unlogged() -> Iterator[None]:
+    """Keep fake tensors and shape environments from logging the errors that they raise."""
+    names = fake_tensor.__name__, "torch.fx.experimental.recording"
+    before = {(logger := logging.getLogger(name)): logger.disabled for name in names}
+    for logger in before:
+        logger.disabled = True
+    try:
+        yield
+    finally:
+        for logger, was_disabled in before.items():
+            logger.disabled = was_disabled
 
 
 def name_of(operator: Operator) -> str:

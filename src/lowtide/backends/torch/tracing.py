@@ -3,6 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from lowtide.backends.torch.arguments import opened
 from lowtide.backends.torch.capture import session
 from lowtide.backends.torch.capture.leaves import Leaf
 from lowtide.backends.torch.capture.recorder import Recorder
+from lowtide.backends.torch.capture.sizes import OpenSizes
 from lowtide.backends.torch.emit.executor import Executor, follow
 from lowtide.backends.torch.emit.movers import Frame
 from lowtide.backends.torch.private import FakeTensor
@@ -24,6 +26,7 @@ from lowtide.graph import Graph
 from lowtide.planning.ladder import Plan
 from lowtide.planning.slicing.pricing import Sliceable
 from lowtide.runtime import state
+from lowtide.runtime.stencils import Filling, fingerprint
 from lowtide.runtime.variables import Variable
 
 Source = Callable[[Sequence[torch.Tensor]], Any]
@@ -51,7 +54,11 @@ class RecordedTrace(Trace):
     """What a step shares with a module's example: its eager form, and the state that it has."""
 
     def __init__(self, fn: Callable[..., Any], call: Call) -> None:
-        self._eager = run_plain(fn, call.rebuild)
+        self._fn = fn
+        self._bind(call)
+
+    def _bind(self, call: Call) -> None:
+        self._eager = run_plain(self._fn, call.rebuild)
         self._given = [weakref.ref(each) for each in call.tensors if torch.is_tensor(each)]
 
     def _note_state(self, recorder: Recorder, gradients: bool) -> None:
@@ -92,9 +99,9 @@ class RecordedTrace(Trace):
 
 
 class StepTrace(RecordedTrace):
-    def __init__(self, fn: Callable[..., Any], call: Call) -> None:
+    def __init__(self, fn: Callable[..., Any], call: Call, sizes: OpenSizes | None = None) -> None:
         super().__init__(fn, call)
-        recorder = Recorder(call.tensors)
+        recorder = Recorder(call.tensors, sizes)
         symbols = session.symbols_for(recorder, call.tensors, stays=session.collects)
         with session.recording(recorder) as pairs:
             leaves, self._outline = structure.flatten(self._eager(symbols), opened)
@@ -124,7 +131,8 @@ class StepTrace(RecordedTrace):
             for before, after in pairs
             if after.grad is not before.grad or after.requires_grad != before.requires_grad
         ]
-        session.check_apart(recorder, call.tensors)
+        self._check_apart = session.check_for_sharing(recorder)
+        self._check_apart(call.tensors)
         earlier = {id(each.grad): source(each.tensor) for each, _ in pairs if each.grad is not None}
         self._sources: dict[int, Source] = {v: itemgetter(i) for i, v in enumerate(recorder.given)}
         for value, tensor in list(recorder.captured.items()):
@@ -133,26 +141,39 @@ class StepTrace(RecordedTrace):
             if owner:  # it is another tensor at each step
                 del recorder.captured[value]
         self._note_state(recorder, gradients=True)
-        builder = recorder.builder
+        self._builder, self._plain_results = recorder.builder, fingerprint(leaves)
         outputs = [*self._results, *(change.gradient for change in self._changes)]
-        made = list(dict.fromkeys(each for each in outputs if isinstance(each, int)))
-        self._graph = builder.graph(builder.inputs, made, builder.effects())
-        self._recording = builder.recording
+        self._made = list(dict.fromkeys(each for each in outputs if isinstance(each, int)))
 
-    @property
+    @cached_property
     def graph(self) -> Graph:
-        return self._graph
+        return self._builder.graph(self._builder.inputs, self._made, self._builder.effects())
+
+    def filled(self, call: Call, filling: Filling) -> "StepTrace":
+        """Return the trace for a call's numbers. This one has open sizes, and so no graph."""
+        self._check_apart(call.tensors)
+        trace = copy.copy(self)
+        trace._bind(call)
+        trace._builder = self._builder.filled(filling)
+        return trace
+
+    def is_like(self, other: "StepTrace") -> bool:
+        own, others = (
+            (each._builder.contents(), each._made, each._outline, each._plain_results)
+            for each in (self, other)
+        )
+        return own == others
 
     def sliceable(self) -> Sliceable:
-        return Sliceable(self._graph, devices.rates_of(self._device), has_free_loops=True)
+        return Sliceable(self.graph, devices.rates_of(self._device), has_free_loops=True)
 
     def sliced(self, graph: Graph) -> "StepTrace":
         trace = copy.copy(self)
-        trace._graph = graph
+        trace.graph = graph
         return trace
 
     def emit(self, plan: Plan, limit: int, stream: int, swap: str | None) -> Program:
-        listed = Executor(self._recording).instructions(plan.graph, plan.schedule)
+        listed = Executor(self._builder.recording).instructions(plan.graph, plan.schedule)
 
         def run(tensors: Sequence[torch.Tensor]) -> Any:
             tensors = self._as_given(tensors)

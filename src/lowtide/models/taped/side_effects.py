@@ -221,12 +221,17 @@ def _take_new_attributes(
         namespace, old = guards.namespaces[index], before[index]
         # Python itself keeps some facts about a class or a module under such names.
         is_taken = takes_all and not name.startswith("__")
-        if is_taken or any(map(guards.is_tensor, guards.flatten(value)[0])):
+        if is_taken or _has_symbols(guards, value):
             taken[index, name] = value
             namespace[name] = old.get(name)
             if name not in old:  # code may ask `hasattr`, as for a cache that it fills once
                 del namespace[name]
     return taken
+
+
+def _has_symbols(guards: Guards, value: Any) -> bool:
+    eager, leaves = guards.eager, guards.flatten(value)[0]
+    return any(guards.is_tensor(leaf) or (eager and eager.is_symbol(leaf)) for leaf in leaves)
 
 
 def _is_mutable(value: Any) -> bool:

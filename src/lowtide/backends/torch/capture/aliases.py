@@ -122,4 +122,4 @@ class Aliases:
 
     def _add_view(self, base: int, view: View, value: int) -> None:
         kind = "slice" if view.name in ("narrow", "select") else "view"
-        self._builder.add(view.name, view.kernel, [base], [value], kind=kind, axes=view.axes)
+        self._builder.add(view.name, view.kernel, [base], [value], view.sized, kind=kind)

@@ -1,5 +1,6 @@
 """Collects a step's values and operations, and hands them over as a graph."""
 
+import copy
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from lowtide.graph.kinds import Kind
 from lowtide.graph.passes.editing import renumbered
 from lowtide.graph.passes.rewrites import simplify
 from lowtide.graph.passes.sums import running_sums
+from lowtide.runtime.stencils import Deferred, Filling, Stencils, fingerprint
 
 _SLACK = 0.02  # for kernels' small buffers, which the table leaves out
 _PAGES = 0.015  # for a CPU's allocator, which gives a large tensor whole pages
@@ -39,8 +41,10 @@ class Recording(NamedTuple):
 class Builder:
     """A graph under construction. Values keep their numbers in every graph that it gives."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, stencils: Stencils | None = None) -> None:
+        self.device, self._stencils = device, stencils
+        self._deferred: dict[int, Deferred] = {}
+        """While sizes are open: by operation, what gives the facts that depend on them."""
         self.values: list[Value] = []
         self.ops: list[Op] = []
         self.inputs: list[int] = []
@@ -76,9 +80,22 @@ class Builder:
         return self.inputs[-1]
 
     def add(
-        self, name: str, kernel: Kernel, inputs: Iterable[int], outputs: Iterable[int], **facts: Any
+        self,
+        name: str,
+        kernel: Kernel,
+        inputs: Iterable[int],
+        outputs: Iterable[int],
+        sized: Deferred | None = None,
+        **facts: Any,
     ) -> int:
-        """Add an operation, and return its index. `facts` are further fields of `Op`."""
+        """Add an operation, and return its index.
+
+        `facts` are further fields of `Op`, and `sized` gives those that depend on sizes.
+        """
+        if sized and self._stencils:
+            self._deferred[len(self.ops)] = self._stencils.of(sized)  # before a shape can change
+        elif sized:
+            facts |= sized.result
         if len(self.ops) >= MOST_OPERATIONS:
             raise NotImplementedError(f"it has more than {MOST_OPERATIONS:,} operations")
         given = tuple(inputs)
@@ -92,9 +109,30 @@ class Builder:
 
     def mark_last(self, kind: Kind) -> None:
         self.ops[-1] = replace(self.ops[-1], kind=kind, axes=None)
+        self._deferred.pop(len(self.ops) - 1, None)
 
     def exchange(self, index: int, op: Op, kernel: Kernel) -> None:
         self.ops[index], self._kernels[index] = op, kernel
+
+    def filled(self, filling: Filling) -> "Builder":
+        """Return a copy with numbers in the places of the open sizes."""
+        other = copy.copy(self)
+        other.values = list(map(filling.filled, self.values))
+        other._kernels = list(map(filling.filled, self._kernels))
+        other._strides = {value: filling.filled(each) for value, each in self._strides.items()}
+        other.ops = list(self.ops)
+        for index, sized in self._deferred.items():
+            other.ops[index] = replace(self.ops[index], **filling.value_of(sized).result)
+        return other
+
+    def contents(self) -> list[Any]:
+        """List all that a graph and its programs are made from, to compare two recordings."""
+        # A stride means nothing along an axis of one element.
+        strides = [
+            [step for step, size in zip(steps, self.values[value].shape, strict=True) if size > 1]
+            for value, steps in self._strides.items()
+        ]
+        return [*self.ops, *self.values, *strides, *map(fingerprint, self._kernels)]
 
     def graph(
         self, inputs: Sequence[int], outputs: Sequence[int], effects: Collection[int]

@@ -5,6 +5,7 @@ real objects, which optimizers and hooks know. Each operator sees a fake in thei
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -19,11 +20,13 @@ from lowtide.backends.torch.capture.draws import Draws
 from lowtide.backends.torch.capture.leaves import Leaves
 from lowtide.backends.torch.capture.optimizers import Optimizers
 from lowtide.backends.torch.capture.scopes import Scopes
+from lowtide.backends.torch.capture.sizes import OpenSizes, same
 from lowtide.backends.torch.kernels import table
 from lowtide.backends.torch.kernels.axes import axes_of
 from lowtide.backends.torch.kernels.kernel import Kernel, Write, with_slots
 from lowtide.backends.torch.private import FakeTensor, Operator
 from lowtide.graph import Work, axes
+from lowtide.runtime.stencils import Deferred
 from lowtide.runtime.templates import Slot, leaves_of
 
 aten = torch.ops.aten
@@ -38,9 +41,10 @@ _DRAW_BYTES = 4  # on a CPU a mask is drawn as integers first
 class Recorder(private.DispatchMode):  # type: ignore[misc]
     """Builds a graph of what runs while it is the active mode."""
 
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(self, tensors: Sequence[torch.Tensor], sizes: OpenSizes | None = None) -> None:
         super().__init__()
-        self.builder = Builder(devices.device_of(tensors))
+        self.sizes = sizes
+        self.builder = Builder(devices.device_of(tensors), sizes.stencils if sizes else None)
         self.aliases, self.scopes = Aliases(self.builder), Scopes()
         self.captured: dict[int, torch.Tensor] = {}
         """By their inputs, the real tensors that the step has reached by itself."""
@@ -50,18 +54,21 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         self.copied_from: dict[int | None, int] = {}
         self.leaves = Leaves()
         self.optimizers = Optimizers(self.builder, self.aliases, self.alias_of)
-        self._fake_mode = private.fake_mode()
+        self._fake_mode = sizes.fake_mode if sizes else private.fake_mode()
         self._fakes: dict[int, torch.Tensor] = {}
         self._fills: dict[int, Kernel] = {}
         """By a value whose elements are all the same, what makes one of them."""
 
-    def add_input(self, like: torch.Tensor) -> tuple[int, torch.Tensor]:
+    def add_input(self, like: torch.Tensor, shape: Any = None) -> tuple[int, torch.Tensor]:
         """Add an input that a real tensor stands for, and return it with a fake that does too."""
         if not (private.is_plain(like) or isinstance(like, FakeTensor)):  # as in a loop's step
             raise NotImplementedError(f"it uses a {type(like).__name__} that is no dense array")
         with private.modes_paused(), self._fake_mode:
             options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
-            fake = torch.empty_strided(like.shape, traced_strides(like), **options)
+            if shape is not None and like.is_contiguous():
+                fake = torch.empty(shape, **options)
+            else:
+                fake = torch.empty_strided(shape or like.shape, traced_strides(like), **options)
         value = self.builder.input(fake)
         alias = Alias(value, input=value)
         self.aliases.bind(fake, alias)
@@ -114,6 +121,8 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
             return operator(*args, **kwargs)
         if operator.namespace in _COLLECTIVES or private.name_of(operator) in _MOVES_MEMORY:
             raise NotImplementedError(f"it calls {operator}")
+        if self.sizes:
+            self.sizes.check_open()
         self.builder.scope, self.builder.is_backward = self.scopes.current()
 
         def record(*given: Any) -> Any:
@@ -137,8 +146,7 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         if operator is aten.bernoulli.default and (one := self._fills.get(self.value_of(args[0]))):
             mask = self._mask(result, *one.run(()), **kwargs)
             return self._record(aten._to_copy.default, (mask,), {"dtype": result.dtype})
-        if fill := rewrites.filler(operator, args, kwargs):
-            kernel = Kernel(fill, (tuple(result.shape), rewrites.Layout(result)), size_at=0)
+        if kernel := rewrites.filler(operator, args, kwargs, result):
             made, labels = [self._own(result)], axes.filled(result.dim())
             self.builder.add("full", kernel, (), made, kind="elementwise", axes=labels)
             self._fills[made[0]] = kernel.resized(())
@@ -148,9 +156,8 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
     def _is_replaced_by(self, target: torch.Tensor, source: torch.Tensor) -> bool:
         """Whether a copy gives all of a tensor's memory what a conversion of `source` would."""
         alias = self.alias_of(target)
-        layouts = {(each.shape, each.stride(), each.device) for each in (target, source)}
         is_own = alias.parent is None and alias.input is None
-        return is_own and len(layouts) == 1 and not (target.is_complex() or source.is_complex())
+        return is_own and _lie_alike(target, source) and not (target.is_complex() or source.is_complex())
 
     def _replace(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         """Record a copy that does not need the old contents, nor the memory that holds them."""
@@ -162,17 +169,20 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         return target
 
     def _on_fakes(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-        def fake(arg: Any) -> Any:
-            if isinstance(arg, torch.Tensor):
-                self.alias_of(arg)
-                return self._fakes.get(id(arg), arg)
-            return list(map(fake, arg)) if isinstance(arg, list | tuple) else arg
-
-        args, kwargs = fake(args), {name: fake(arg) for name, arg in kwargs.items()}
-        with self._fake_mode:
+        for each in filter(torch.is_tensor, leaves_of([args, *kwargs.values()])):
+            self.alias_of(each)
+        args, kwargs = self._faked(args), self._faked(kwargs)
+        with self._fake_mode, private.symbolic_rules() if self.sizes else nullcontext():
             if operator is aten.batch_norm_update_stats.default:  # it has no rule for fakes
                 return tuple(args[0].new_empty(args[0].shape[1]) for _ in range(2))
             return operator(*args, **kwargs)
+
+    def _faked(self, arg: Any) -> Any:
+        if isinstance(arg, torch.Tensor):
+            return self._fakes.get(id(arg), arg)
+        if isinstance(arg, dict):
+            return {name: self._faked(each) for name, each in arg.items()}
+        return list(map(self._faked, arg)) if isinstance(arg, list | tuple) else arg
 
     def _own(self, tensor: torch.Tensor, extra: int = 0) -> int:
         if tensor.layout != torch.strided:
@@ -190,17 +200,14 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
 
     def _mask(self, like: torch.Tensor, chance: Any = 0.5, generator: Any = None) -> torch.Tensor:
         """Record dropout's draw as one of booleans, which take a quarter of the memory to keep."""
+        layout, draws = rewrites.Layout.of(like), self._draws(like.device)
         with self._fake_mode:
-            mask = rewrites.Layout(like).empty(tuple(like.shape), torch.bool)
-        args, draws = (tuple(like.shape), rewrites.Layout(like), chance), self._draws(like.device)
-        kernel = Kernel(rewrites.drawn_mask, args, draws_on=like.device)
+            mask = layout.empty(layout.shape, torch.bool)
+        kernel = Kernel(rewrites.drawn_mask, (layout.shape, layout, chance), draws_on=like.device)
         has_integers = devices.is_host(like.device) and not torch.is_tensor(chance)
         scratch = _DRAW_BYTES * like.numel() if has_integers else 0
         given, made = [draws.state(generator)], [self._own(mask), draws.advance(generator)]
-        work = Work(traffic=2 * scratch)
-        self.builder.add(
-            "bernoulli", kernel, given, made, kind="random", work=work, scratch=scratch
-        )
+        self.builder.add("bernoulli", kernel, given, made, Deferred(_draw_facts, (scratch,)))
         return mask
 
     def _draws(self, device: torch.device) -> Draws:
@@ -262,12 +269,12 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
             for place, operand in enumerate(call.operands)
         ]
         kernel = replace(kernel, writes=writes, is_update=is_update)
-        facts = _facts(call, is_whole=is_update or any(write.views for write in writes))
+        is_whole = is_update or kernel.draws_on is not None or any(each.views for each in writes)
         # Only its fake has the strides of a tensor that stands in for a large one.
-        traced = replace(call, operands=[self._fakes.get(id(x), x) for x in call.operands])
-        facts.update(work=table.work_of(traced), scratch=table.scratch_of(traced))
+        parts = call.args, call.kwargs, call.operands, call.results
+        sized = Deferred(_facts, (table.Called(call.operator, *map(self._faked, parts)), is_whole))
         if is_update:
-            builder.add(call.name, kernel, given, (), effect=True, writes=resources, **facts)
+            builder.add(call.name, kernel, given, (), sized, effect=True, writes=resources)
             for owner in owners:
                 aliases.update(owner)
             return
@@ -283,9 +290,8 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         if kernel.draws_on is not None:
             draws, generator = self._draws(kernel.draws_on), call.named.get("generator")
             given, made = [*given, draws.state(generator)], [*made, draws.advance(generator)]
-            facts["axes"] = None
         reuses = tuple(given[place] for place in reused)
-        builder.add(call.name, kernel, given, made, reuses=reuses, effect=not call.results, **facts)
+        builder.add(call.name, kernel, given, made, sized, reuses=reuses, effect=not call.results)
         for base, value in versions:
             self._store(base, value)
 
@@ -293,7 +299,7 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         if base.input is None:
             self.aliases.replace(base, value)
             return
-        facts = {"kind": "copy", "effect": True, "writes": (base.input,)}
+        facts: dict[str, Any] = {"kind": "copy", "effect": True, "writes": (base.input,)}
         self.builder.add("copy", _STORE, [base.input, value], (), **facts)
         self.aliases.update(base)
 
@@ -326,7 +332,18 @@ def _facts(call: table.Called, is_whole: bool) -> dict[str, Any]:
         "axes": labels,
         "smooth": call.name in table.SMOOTH,
         "axis": call.named["dim"] % call.results[0].dim() if kind == "concat" else 0,
+        "work": table.work_of(call),
+        "scratch": table.scratch_of(call),
     }
+
+
+def _draw_facts(scratch: int) -> dict[str, Any]:
+    return {"kind": "random", "work": Work(traffic=2 * scratch), "scratch": scratch}
+
+
+def _lie_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    is_alike = same(first.shape, second.shape) and same(first.stride(), second.stride())
+    return is_alike and first.device == second.device
 
 
 def _with_reuse(call: table.Called, kernel: Kernel) -> Kernel:
@@ -336,6 +353,6 @@ def _with_reuse(call: table.Called, kernel: Kernel) -> Kernel:
     if not call.is_by_element or len(call.results) != 1 or kernel.writes or kernel.draws_on:
         return kernel
     into: Callable[..., Any] | None = table.into_given_memory(call.operator)
-    layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in (*call.results, *call.operands)]
-    places = tuple(place for place, layout in enumerate(layouts[1:]) if layout == layouts[0])
+    (made,), operands = call.results, enumerate(call.operands)
+    places = tuple(place for place, x in operands if x.dtype == made.dtype and _lie_alike(x, made))
     return replace(kernel, into=into, reusable=places) if into else kernel

@@ -1,11 +1,13 @@
 """Operators that are recorded as others, which give the same bits and leave a plan more freedom."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from lowtide.backends.torch import devices, private
+from lowtide.backends.torch.kernels.kernel import Kernel
 from lowtide.backends.torch.kernels.table import by_parameter
 from lowtide.backends.torch.private import Operator
 from lowtide.graph.passes.slicing import SMALLEST_BYTES
@@ -31,8 +33,8 @@ def rewritten(operator: Operator, args: Any, kwargs: Any, record: Callable[..., 
     return private.decomposed(operator, args, kwargs) if operator.is_view else NotImplemented
 
 
-def filler(operator: Operator, args: Any, kwargs: Any) -> Callable[..., torch.Tensor] | None:
-    """Return what makes a constant from a shape and a layout, if the call makes one.
+def filler(operator: Operator, args: Any, kwargs: Any, result: Any) -> Kernel | None:
+    """Return a kernel without operands, if the call makes a constant.
 
     `zeros_like(x)` then no longer waits for `x`, nor keeps it.
     """
@@ -41,12 +43,12 @@ def filler(operator: Operator, args: Any, kwargs: Any) -> Callable[..., torch.Te
     if name not in (*_FILLS, "full") or "out" in named or named.get("pin_memory"):
         return None
     number = named["fill_value"] if name == "full" else _FILLS[name]
+    return Kernel(_filled, (tuple(result.shape), Layout.of(result), number), size_at=0)
 
-    def filled(shape: tuple[int, ...], layout: "Layout") -> torch.Tensor:
-        tensor = layout.empty(shape)
-        return tensor if number is None else tensor.fill_(number)
 
-    return filled
+def _filled(shape: tuple[int, ...], layout: "Layout", number: Any) -> torch.Tensor:
+    tensor = layout.empty(shape)
+    return tensor if number is None else tensor.fill_(number)
 
 
 def is_dropout_draw(operator: Operator, args: Any) -> bool:
@@ -58,17 +60,23 @@ def drawn_mask(shape: tuple[int, ...], layout: "Layout", chance: Any) -> torch.T
     return layout.empty(shape, torch.bool).bernoulli_(chance)
 
 
+@dataclass(frozen=True)
 class Layout:
     """All of a tensor but its contents. Where a draw puts its numbers depends on the strides."""
 
-    def __init__(self, like: torch.Tensor) -> None:
-        self._shape, self._strides = tuple(like.shape), like.stride()
-        self._dtype, self._device = like.dtype, like.device
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, like: torch.Tensor) -> "Layout":
+        return cls(tuple(like.shape), like.stride(), like.dtype, like.device)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> torch.Tensor:
-        options: dict[str, Any] = {"dtype": dtype or self._dtype, "device": self._device}
-        if shape == self._shape:
-            return torch.empty_strided(shape, self._strides, **options)
+        options: dict[str, Any] = {"dtype": dtype or self.dtype, "device": self.device}
+        if shape == self.shape:
+            return torch.empty_strided(shape, self.strides, **options)
         return torch.empty(shape, **options)
 
 

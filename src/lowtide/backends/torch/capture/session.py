@@ -11,6 +11,7 @@ import torch
 from lowtide.backends.torch import compiling, private
 from lowtide.backends.torch.capture.leaves import Leaf
 from lowtide.backends.torch.capture.recorder import Recorder
+from lowtide.backends.torch.capture.sizes import is_symbolic
 from lowtide.errors import LowtideError, TraceError
 from lowtide.runtime.generators import draws_refused
 from lowtide.runtime.patches import patched
@@ -69,26 +70,34 @@ def recording(recorder: Recorder, keeps_leaves: bool = False) -> Iterator[list[t
         raise TraceError(f"{_reason(error)}.{users_line(error)}") from error
 
 
-def check_apart(recorder: Recorder, given: Sequence[torch.Tensor]) -> None:
-    """Refuse a step that changes an input whose memory another input shares."""
-    tensors = dict(zip(recorder.given, given, strict=True)) | recorder.captured
-    spans = {value: _span(tensor) for value, tensor in tensors.items() if tensor.numel()}
-    for value in recorder.aliases.written.intersection(spans):
-        start, end = spans[value]
-        if sum(first < end and start < last for first, last in spans.values()) > 1:
-            raise TraceError("it changes a tensor in place whose memory another tensor shares.")
+def check_for_sharing(recorder: Recorder) -> Callable[[Sequence[torch.Tensor]], None]:
+    """Return a check on a call's tensors, that no input which it changes shares its memory."""
+    given, captured, written = recorder.given, recorder.captured, set(recorder.aliases.written)
+
+    def check(arguments: Sequence[torch.Tensor]) -> None:
+        tensors = dict(zip(given, arguments, strict=True)) | captured
+        spans = {value: _span(tensor) for value, tensor in tensors.items() if tensor.numel()}
+        for value in written.intersection(spans):
+            start, end = spans[value]
+            if sum(first < end and start < last for first, last in spans.values()) > 1:
+                raise TraceError("it changes a tensor in place whose memory another tensor shares.")
+
+    return check
 
 
 def symbols_for(
     recorder: Recorder, tensors: Sequence[torch.Tensor], stays: Callable[[torch.Tensor], bool]
 ) -> list[torch.Tensor]:
     """Make the tensors inputs, and return what the code is to see: a fake, unless one `stays`."""
+    shapes = recorder.sizes.shapes if recorder.sizes else [None] * len(tensors)
     try:
-        added = list(map(recorder.add_input, tensors))
+        added = list(map(recorder.add_input, tensors, shapes))
     except NotImplementedError as error:
         raise TraceError(f"{error}.") from error
     recorder.given = [value for value, _ in added]
-    pairs = zip(tensors, (fake for _, fake in added), strict=True)
+    pairs = list(zip(tensors, (fake for _, fake in added), strict=True))
+    if any(stays(real) and any(map(is_symbolic, fake.shape)) for real, fake in pairs):
+        raise TraceError("it collects a gradient in a tensor whose size varies.")
     return [
         real if stays(real) else fake.requires_grad_(real.requires_grad) for real, fake in pairs
     ]

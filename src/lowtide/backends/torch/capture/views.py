@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 
 from lowtide.backends.torch import private
+from lowtide.backends.torch.capture.sizes import same
 from lowtide.backends.torch.kernels.axes import view_axes
 from lowtide.backends.torch.kernels.kernel import Kernel, with_slots
 from lowtide.backends.torch.kernels.table import by_parameter
 from lowtide.backends.torch.private import Operator
-from lowtide.graph.axes import Axes, Shape
+from lowtide.graph.axes import Shape
+from lowtide.runtime.stencils import Deferred
 from lowtide.runtime.templates import Slot
 
 _SAME = ("alias", "detach")
@@ -22,7 +24,8 @@ _SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes
 class View(NamedTuple):
     name: str
     kernel: Kernel
-    axes: Axes | None
+    sized: Deferred | None
+    """Gives its axes."""
 
 
 def is_view(operator: Operator) -> bool:
@@ -45,25 +48,22 @@ def views_of(
         yield reshaped(given, shapes[0])
     elif name == "expand":
         kernel = Kernel(torch.Tensor.expand, (Slot(0), shapes[0]), size_at=1)
-        yield (
-            None
-            if shapes[0] == given
-            else View(name, kernel, view_axes(given, shapes[0], name, ()))
-        )
+        yield _unless_same(name, kernel, given, shapes[0])
     elif name in ("t", "transpose", "permute") and rank:
         order = _order(name, named, rank)
         kernel = Kernel(torch.permute, (Slot(0), order))
-        yield View("permute", kernel, view_axes(given, shapes[0], "permute", order))
+        yield View("permute", kernel, Deferred(_facts, (given, shapes[0], "permute", order)))
     elif name == "slice" and named["step"] == 1:
-        start = slice(named["start"], None).indices(given[dim])[0]
+        start = 0 if named["start"] is None else named["start"]
+        start = max(0, start + given[dim]) if start < 0 else min(start, given[dim])
         yield _part("narrow", given, shapes[0], dim, start, shapes[0][dim])
     elif name in _SPLITS:
         starts = accumulate((shape[dim] for shape in shapes), initial=0)
         for start, shape in zip(starts, shapes, strict=False):
             yield _part("narrow", given, shape, dim, start, shape[dim])
     elif name in ("select", "unbind"):
-        for index, shape in enumerate(shapes, start=named.get("index", 0)):
-            yield _part("select", given, shape, dim, index)
+        for place, shape in enumerate(shapes):
+            yield _part("select", given, shape, dim, named.get("index", place))
     else:
         template, options, _ = with_slots(args, kwargs)
         yield View(name, Kernel(getattr(torch.ops.aten, name), template, options), None)
@@ -72,12 +72,23 @@ def views_of(
 def reshaped(given: Shape, made: Shape) -> View | None:
     # A slice of a tensor may have no view in that shape, so this is allowed to copy.
     kernel = Kernel(torch.reshape, (Slot(0), made), size_at=1)
-    return None if made == given else View("reshape", kernel, view_axes(given, made, "reshape", ()))
+    return _unless_same("reshape", kernel, given, made)
 
 
 def _part(name: str, given: Shape, made: Shape, *args: int) -> View | None:
     kernel = Kernel(getattr(torch, name), (Slot(0), *args))
-    return None if made == given else View(name, kernel, view_axes(given, made, name, args))
+    return _unless_same(name, kernel, given, made, args)
+
+
+def _unless_same(
+    name: str, kernel: Kernel, given: Shape, made: Shape, args: tuple[int, ...] = ()
+) -> View | None:
+    sized = Deferred(_facts, (given, made, name, args))
+    return None if same(made, given) else View(name, kernel, sized)
+
+
+def _facts(given: Shape, made: Shape, name: str, args: tuple[int, ...]) -> dict[str, Any]:
+    return {"axes": view_axes(given, made, name, args)}
 
 
 def _order(name: str, named: dict[str, Any], rank: int) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from lowtide import structure
 from lowtide.backends.protocol import Call, Program
 from lowtide.backends.torch.arguments import opened
 from lowtide.backends.torch.private import FakeTensor
-from lowtide.backends.torch.tape.joint import TracedCall
+from lowtide.backends.torch.tape.joint import JointTrace, TracedCall
 from lowtide.backends.torch.tracing import RecordedTrace
 from lowtide.graph import Graph
 from lowtide.planning.ladder import Plan
@@ -30,7 +30,7 @@ class ExampleTrace(RecordedTrace):
             self._places = [i for key, i in places.items() if key not in set(map(id, tensors))]
             return [leaves[place] for place in self._places], list
 
-        self._joint = TracedCall(forward, call).likeliest()
+        self._joint = JointTrace(TracedCall(forward, call))
         self._note_state(self._joint.traced.recorder, gradients=False)
 
     @property

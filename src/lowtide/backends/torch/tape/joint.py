@@ -8,14 +8,16 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from lowtide.backends.protocol import Backward, Call, Traceable
 from lowtide.backends.torch import devices, private
+from lowtide.backends.torch.arguments import opened
 from lowtide.backends.torch.capture import session
 from lowtide.backends.torch.capture.recorder import Recorder
+from lowtide.backends.torch.capture.sizes import OpenSizes
 from lowtide.backends.torch.emit.executor import Executor, follow
 from lowtide.backends.torch.emit.movers import Frame
 from lowtide.backends.torch.kernels.kernel import Kernel
@@ -31,15 +33,32 @@ from lowtide.planning.schedule import Schedule
 from lowtide.planning.slicing.pricing import Sliceable
 from lowtide.runtime.buckets import in_buckets
 from lowtide.runtime.halves import Halves, Kit, Layout
+from lowtide.runtime.stencils import Filling, fingerprint
+
+Live = tuple[bool, ...]
+"""For each result that has a gradient, whether it gets a cotangent."""
 
 _NOTHING = Kernel(lambda: None)
+_UNFORESEEN = (
+    "this gradient starts from other results of a planned call than before, and could not be "
+    "traced for all sizes. Run the step again."
+)
+
+
+class _Joint(NamedTuple):
+    """The part of a recording that is the forward pass and one backward pass."""
+
+    inputs: list[int]
+    outputs: list[int]
+    effects: list[int]
+    layout: Layout
 
 
 class TracedCall:
     """A recorded forward pass, with the autograd graph from which backward passes are recorded."""
 
-    def __init__(self, fn: Traceable, call: Call) -> None:
-        self.recorder = recorder = Recorder(call.tensors)
+    def __init__(self, fn: Traceable, call: Call, sizes: OpenSizes | None = None) -> None:
+        self.recorder = recorder = Recorder(call.tensors, sizes)
         symbols = session.symbols_for(recorder, call.tensors, _is_parameter)
         with session.recording(recorder, keeps_leaves=True):
             results, self.unpack = fn(symbols)
@@ -47,6 +66,7 @@ class TracedCall:
             raise TraceError("it runs a backward pass or an optimizer of its own.")
         if any(each.grad_fn for each in recorder.captured.values()):
             raise TraceError("it uses a tensor with a gradient that is none of its arguments.")
+        self._returned = fingerprint(self.unpack(results), opened)
         places = {id(each): place for place, each in enumerate(symbols)}
         self.passed = [places.get(id(each)) for each in results]
         """For each result that is one of the call's own tensors, which one."""
@@ -56,7 +76,8 @@ class TracedCall:
         self.sources = [places.get(id(each), each) for each in self._leaves]
         """What gets a gradient: a place among the call's tensors, or a parameter."""
         self._values = list(map(recorder.value_of, self.results))
-        session.check_apart(recorder, call.tensors)
+        self._check_apart = session.check_for_sharing(recorder)
+        self._check_apart(call.tensors)
         edges = [(each.grad_fn, each.output_nr) for each in self.ends]
         self.lineage = lineage(edges, _inputs_of)
         inputs = dict(zip(recorder.given, call.tensors, strict=True)) | recorder.captured
@@ -64,30 +85,45 @@ class TracedCall:
         recorder.aliases.copy_written_inputs()
         self._effects = recorder.builder.effects()
         self._versions = [(each, private.version_of(each)) for each in recorder.captured.values()]
-        self._given = list(call.tensors)
+        self._copied = list(map(is_worth_copying, call.tensors))
         self.buckets: list[list[int]] = []
         """The sources, in groups whose gradients are handed to autograd together."""
-        self._joints: dict[tuple[bool, ...], JointTrace] = {}
+        self._joints: dict[Live, _Joint] = {}
         weights = [each for each in self.sources if not isinstance(each, int)]
         self.gradient_bytes = sum(each.nbytes for each in weights)
         self.earlier_gradients = sum(each.nbytes for each in weights if each.grad is not None)
         self._earlier = recorder.builder.input(Value(self.earlier_gradients, dense=False))
         self._adds_up = [not isinstance(x, int) and x.grad is not None for x in self.sources]
-
-    def likeliest(self) -> "JointTrace":
-        """Return the joint graph for a gradient from the scalar results, or from all if none is."""
         scalars = tuple(each.dim() == 0 for each in self.ends)
-        joint = self.joint(scalars if any(scalars) else (True,) * len(self.ends))
-        self.recorder.forget(self._given)
-        self._given.clear()
-        return joint
+        self.likeliest: Live = scalars if any(scalars) else (True,) * len(self.ends)
+        """At first the scalar results, or all if none is. Later those of the last gradient."""
+        self.joint(self.likeliest)
+        recorder.forget(call.tensors)
 
-    def joint(self, live: tuple[bool, ...]) -> "JointTrace":
+    def is_like(self, usual: "TracedCall", filling: Filling) -> bool:
+        """Whether this call with open sizes gives an ordinary trace for that one's numbers."""
+        contents = self.recorder.builder.filled(filling).contents()
+        own, others = ((x._joints, x._returned, x.passed, x.lineage) for x in (self, usual))
+        return own == others and contents == usual.recorder.builder.contents()
+
+    def record_all_gradients(self) -> None:
+        """Collect the guards of every node's gradient now, while a call can still fall back."""
+        reached = set(nodes_below([*compress(self.ends, self.likeliest)]))
+        if not reached.issuperset(nodes_below(self.ends)):
+            self.joint((True,) * len(self.ends))
+
+    def filled(self, call: Call, filling: Filling) -> "JointTrace | None":
+        """Return the trace for a call's numbers, from this one with open sizes."""
+        self._check_apart(call.tensors)
+        is_alike = list(map(is_worth_copying, call.tensors)) == self._copied
+        return JointTrace(self, filling) if is_alike else None
+
+    def joint(self, live: Live) -> _Joint:
         if live not in self._joints:
             self._joints[live] = self._with_backward(live)
         return self._joints[live]
 
-    def _with_backward(self, live: tuple[bool, ...]) -> "JointTrace":
+    def _with_backward(self, live: Live) -> _Joint:
         recorder, builder = self.recorder, self.recorder.builder
         start, ends = len(builder.ops), list(compress(self.ends, live))
         arrivals = [recorder.add_cotangent(end) for end in ends]
@@ -112,9 +148,8 @@ class TracedCall:
         handed = (builder.ops[index].outputs[0] for index in handovers)
         outputs = list(dict.fromkeys([*self._values, *kept, *handed]))
         effects = [*self._effects, *builder.effects(start)]
-        graph = builder.graph([*builder.inputs, *cotangents], outputs, effects)
         layout = Layout(self._values, kept, cotangents, live, handovers, self._effects)
-        return JointTrace(self, graph, layout)
+        return _Joint([*builder.inputs, *cotangents], outputs, effects, layout)
 
     def _in_buckets(self, gradients: list[int | None]) -> list[list[int]]:
         """Group the sources in the order in which their gradients are complete."""
@@ -139,12 +174,21 @@ class TracedCall:
 class JointTrace:
     reusable = True
 
-    def __init__(self, traced: TracedCall, graph: Graph, layout: Layout) -> None:
-        self.traced, self._whole, self.layout = traced, graph, layout
+    def __init__(self, traced: TracedCall, filling: Filling | None = None) -> None:
+        """Take the likeliest gradient. A call with open sizes needs a `filling`."""
+        inputs, outputs, effects, self.layout = traced.joint(traced.likeliest)
+        builder, sizes = traced.recorder.builder, traced.recorder.sizes
+        if sizes and filling:
+            if not sizes.hold_for(filling):
+                raise TraceError(_UNFORESEEN)
+            builder = builder.filled(filling)
+        self.traced, self._filling, self._recording = traced, filling, builder.recording
+        self._whole = builder.graph(inputs, outputs, effects)
+        self._variants: dict[Live, JointTrace] = {}
         self.unpack = traced.unpack
         self.gradient_bytes = self.most_unsummed = traced.gradient_bytes
         self.earlier_gradients = traced.earlier_gradients
-        self._partition(graph)
+        self._partition(self._whole)
 
     def _partition(self, graph: Graph) -> None:
         results, cotangents = self.layout.results, self.layout.cotangents
@@ -159,7 +203,11 @@ class JointTrace:
 
     def for_cotangents(self, upstream: list[Any]) -> "JointTrace":
         live = tuple(each is not None for each in upstream)
-        return self if live == self.layout.live else self.traced.joint(live)
+        self.traced.joint(live)
+        self.traced.likeliest = live
+        if live != self.layout.live and live not in self._variants:
+            self._variants[live] = JointTrace(self.traced, self._filling)
+        return self._variants.get(live, self)
 
     def is_wanted(self, tensors: Sequence[torch.Tensor]) -> bool:
         return bool(self.traced.sources)
@@ -178,7 +226,7 @@ class JointTrace:
 
     def emit(self, schedule: Schedule, stream: int, swap: str | None) -> Halves:
         graph, recorder = self.graph, self.traced.recorder
-        executor = Executor(recorder.builder.recording)
+        executor = Executor(self._recording)
 
         def frame(tensors: Sequence[torch.Tensor]) -> Frame:
             given = dict(zip(recorder.given, tensors, strict=True))

@@ -74,7 +74,7 @@ def watched(call: Call) -> tuple[bool, ...]:
 
 
 def trace_joint(fn: Traceable, call: Call, rehearsal: Rehearsal) -> JointTrace:
-    return TracedCall(fn, call).likeliest()
+    return JointTrace(TracedCall(fn, call))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,58 @@
+"""The protocols for traces with open sizes, on PyTorch.
+
+Code can tell a symbolic size from a number without leaving a guard, as `isinstance(n, int)` does.
+So an open trace is kept only if it gives for its example just what an ordinary trace has recorded.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from lowtide.backends.protocol import Call, JointTrace, Traceable
+from lowtide.backends.torch import compiling, private, steps
+from lowtide.backends.torch.capture.sizes import OpenSizes
+from lowtide.backends.torch.tape import joint
+from lowtide.backends.torch.tracing import StepTrace
+from lowtide.errors import LowtideError
+from lowtide.runtime.loops.choices import Choice, traced_with
+from lowtide.runtime.stencils import Filling
+
+Traced = TypeVar("Traced")
+
+
+@dataclass(frozen=True)
+class _Open(Generic[Traced]):
+    sizes: OpenSizes
+    filled: Callable[[Call, Filling], Traced | None]
+    shares_programs: ClassVar[bool] = False
+
+    def at(self, call: Call) -> Traced | None:
+        with suppress(LowtideError):  # an ordinary trace will say what is wrong
+            filling = self.sizes.filling(call)
+            return self.filled(call, filling) if filling else None
+        return None
+
+
+def trace(fn: Callable[..., Any], call: Call, xla: bool) -> _Open[StepTrace] | None:
+    with suppress(LowtideError), private.failures_unlogged():
+        usual, loops = traced_with(Choice(), True, lambda: steps.trace(fn, call, xla=xla))
+        if loops.exist:  # their plans are fixed as they are traced
+            return None
+        sizes = OpenSizes(call)
+        with compiling.paused(is_asked=xla):
+            step = StepTrace(fn, call, sizes)
+        if (filling := sizes.filling(call)) and step.filled(call, filling).is_like(usual):
+            return _Open(sizes, step.filled)
+    return None
+
+
+def trace_joint(fn: Traceable, call: Call, usual: JointTrace) -> _Open[joint.JointTrace] | None:
+    assert isinstance(usual, joint.JointTrace)
+    with suppress(LowtideError), private.failures_unlogged():
+        sizes = OpenSizes(call)
+        traced = joint.TracedCall(fn, call, sizes)
+        if (filling := sizes.filling(call)) and traced.is_like(usual.traced, filling):
+            traced.record_all_gradients()
+            return _Open(sizes, traced.filled)
+    return None
