@@ -98,6 +98,7 @@ def race(contenders, rounds):
 
 def _serve(pipe, build, prepare, train):
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    os.environ["LOWTIDE_KEEP_PLANS"] = "0"  # first steps are timed with their planning
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     try:
         train(pipe, build, prepare)

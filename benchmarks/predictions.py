@@ -34,7 +34,7 @@ def predictions(name, rows):
             for row in swept:
                 plan = found.decision.planner.within(row["budget"])
                 decision = replace(found.decision, plan=plan)
-                yield row, replace(found, decision=decision).report(curve=False)
+                yield row, replace(found, decision=decision).answer()
 
 
 def check(name, rows):

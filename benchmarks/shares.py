@@ -47,8 +47,8 @@ def print_started(title, started, rounds):
     labels, contenders = zip(*(pair for pair in started if pair[1]), strict=True)
     results = race(contenders, rounds)
     print(f"{title}, measured over {rounds} round(s)\n")
-    print("| Tool | Step memory | Of plain | Step time | First step | Peak / budget |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print("| Tool | Step memory | Of plain | Step time | Estimate | First step | Peak / budget |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for label, result in zip(labels, results, strict=True):
         print("|", " | ".join([label, *cells(result, plain.result)]), "|")
     print(flush=True)
@@ -58,11 +58,12 @@ def cells(result, plain):
     """Return the figures of a row: in seconds for the plain step, and as ratios for the others."""
     memory = f"{result.step_memory / MIB:.0f} MiB"
     if result is plain:
-        return [memory, "", f"{plain.median:.2f} s", f"{plain.first_seconds:.1f} s", ""]
+        return [memory, "", f"{plain.median:.2f} s", "", f"{plain.first_seconds:.1f} s", ""]
     return [
         memory,
         f"1/{plain.step_memory / result.step_memory:.1f}" if result.step_memory > 0 else "",
         f"{result.median / plain.median:.2f}x",
+        f"{1 + result.announced:.2f}x" if result.budget else "",
         f"{result.first_seconds / plain.first_seconds:.2f}x",
         f"{result.peak / result.budget:.0%}" if result.budget else "",
     ]

@@ -65,6 +65,13 @@ def unet(batch=16, size=128, width=32, depth=4):
 def transformer(
     batch=4, length=512, blocks=8, width=256, heads=8, vocabulary=4096, dropout=0.1, causal=False
 ):
+    model = language_model(length, blocks, width, heads, vocabulary, dropout, causal)
+    model, _, tokens = _classification(model, batch, model.loss)
+    return model, np.roll(tokens, 1, axis=1), tokens
+
+
+def language_model(length, blocks, width, heads, vocabulary, dropout=0.1, causal=False):
+    """Build a compiled Transformer. Without a `length` it takes any."""
     inputs = keras.Input((length,), dtype="int32")
     x = layers.Embedding(vocabulary, width)(inputs)
     for _ in range(blocks):
@@ -75,9 +82,8 @@ def transformer(
         y = layers.Dense(4 * width, activation="gelu")(layers.LayerNormalization()(x))
         x = x + layers.Dropout(dropout)(layers.Dense(width)(y))
     model = keras.Model(inputs, layers.Dense(vocabulary)(layers.LayerNormalization()(x)))
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model, _, tokens = _classification(model, batch, loss)
-    return model, np.roll(tokens, 1, axis=1), tokens
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
 
 
 def chain(batch=4096, depth=200, width=256):

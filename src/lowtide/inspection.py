@@ -15,10 +15,12 @@ from lowtide.models.example_step import example_step
 from lowtide.models.function import function
 from lowtide.models.kinds import is_model, is_module, unwrapped
 from lowtide.models.layer_tree import anatomy_of
+from lowtide.models.limit import running_step
 from lowtide.models.module_limit import example_function, optimizer_state
 from lowtide.notices import Warner
 from lowtide.reports.details import with_curve, with_usage
 from lowtide.reports.owners import Anatomy
+from lowtide.reports.parts import Measured
 from lowtide.reports.report import Report
 from lowtide.transforms.comparison import Verification, compare
 from lowtide.transforms.decision import Decision
@@ -99,18 +101,26 @@ class Inspection:
     """How many of the call's first tensors are data, and no state."""
     anatomy: Anatomy | None
     card: Card | None
+    measured: Measured | None
 
-    def report(self, curve: bool = True) -> Report:
-        """Make the report. Its `curve` takes plans for several other budgets."""
-        decision = self.decision
-        with cards.assuming(self.card):  # a step with loops is traced again
-            report = replace(decision.report(), device=self.card.name if self.card else "")
-        if curve:
-            floor = decision.floor
-            planners = [floor.whole.planner, decision.planner, floor.lowest.planner]
-            report = with_curve(report, planners, decision.plain_cost)
+    def report(self) -> Report:
+        return self.with_other_budgets(self.answer())
+
+    def answer(self) -> Report:
+        """Make the report for the decision's own budget. It has no minimum and no curve yet."""
+        decision, device = self.decision, self.card.name if self.card else ""
+        with cards.assuming(self.card):
+            report = replace(decision.report(), device=device, measured=self.measured)
         whole, planned = decision.whole.graph, decision.planner.graph
         return with_usage(report, whole, planned, decision.plan, self.batch, self.anatomy)
+
+    def with_other_budgets(self, answer: Report) -> Report:
+        """Add the minimum and the curve, which take a search down to the smallest plan."""
+        decision, floor = self.decision, self.decision.floor
+        with cards.assuming(self.card):  # a step with loops is traced again
+            report = decision.with_floor(answer)
+        planners = [floor.whole.planner, decision.planner, floor.lowest.planner]
+        return with_curve(report, planners, decision.plain_cost)
 
 
 @contextmanager
@@ -143,7 +153,10 @@ def inspected(
             decision = planned.decide(backend, call, options, Warner(), 0, repeatable)
         with backend.device.placed(call):
             anatomy = _anatomy(target)
-        yield Inspection(backend, decision, call, batch, anatomy, card)
+        running = running_step(target) or planned
+        is_as_run = override in (None, planned.options.budget) and card is None
+        measured = running.measured(call) if is_as_run else None
+        yield Inspection(backend, decision, call, batch, anatomy, card, measured)
 
 
 def _take_card(target: Any, example: tuple[Any, ...], keywords: dict[str, Any]) -> Card | None:

@@ -11,7 +11,7 @@ def test_few_samples_find_nearly_the_largest_batch(start, budget):
         return 100 + max(200 + rows, 50 + 10 * rows)
 
     needs = {0: 100, start: need(start)}
-    found = batches.largest_sampled(needs, budget, lambda rows: needs.update({rows: need(rows)}))
+    found = batches.largest_sampled(needs, budget, need)
     truth = max(0, min(budget - 300, (budget - 150) // 10, batches.MOST_ROWS))
     assert 0.94 * truth <= found <= truth
     if truth > 50:  # well past the bend

@@ -161,6 +161,42 @@ def test_only_so_many_plans_are_kept():
     assert_same(step(evicted), slope(evicted, depth=3))
 
 
+def test_one_trace_with_open_sizes_serves_further_lengths_under_a_plan(capsys):
+    traced = []
+
+    def step(x):
+        traced.append(x.shape)
+        return slope(x)
+
+    report = lowtide.explain(slope, activations(), budget=None)
+    planned = lowtide.function(step, (report.minimum + report.plain_peak) // 2)
+    for rows in range(ROWS, ROWS - 100, -10):
+        assert_same(planned(activations(rows)), slope(activations(rows)))
+    assert "more time a step" in capsys.readouterr().err
+    assert [shape[0] for shape in traced] == [ROWS, ROWS - 10, None]
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize(
+    "is_short",
+    [
+        lambda x: x.shape[0] == 1,
+        lambda x: x.shape == (1,),
+        lambda x: tuple(x.shape) == (1,),
+        lambda x: x.shape.as_list() == [1],
+        lambda x: int(x.shape[0]) < 2,
+    ],
+)
+@pytest.mark.sample(3)
+def test_a_step_that_looks_at_a_size_is_traced_for_each(is_short, jit_compile):
+    @lowtide.function("1GB", jit_compile=jit_compile)
+    def step(x):
+        return -x if is_short(x) else x
+
+    signs = [int(step(tf.ones([length]))[0]) for length in range(12, 0, -1)]
+    assert signs == [1] * 11 + [-1]
+
+
 def test_many_shapes_with_ample_room_are_not_each_traced():
     traced = []
 

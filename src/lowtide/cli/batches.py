@@ -1,4 +1,4 @@
-"""Finds the largest batch within a budget from few samples, since each takes a trace.
+"""Finds the largest batch within a budget from few samples, since each takes a while.
 
 Memory is close to linear in the rows, so a line through two samples says where to look next.
 """
@@ -15,24 +15,24 @@ Needs = dict[int, int]
 """Bytes by rows. For 0 rows, what does not depend on them."""
 
 
-def largest_sampled(needs: Needs, budget: int, sample: Callable[[int], None]) -> int:
-    """Return the most rows that were seen to fit. `sample(rows)` adds to `needs`."""
+def largest_sampled(needs: Needs, budget: int, need: Callable[[int], int]) -> int:
+    """Return the most rows that were seen to fit. `needs` gains what `need(rows)` returns."""
     margin = _MARGIN
     for _ in range(_MOST_SAMPLES):
         best, guess = _bracket(needs, budget)[0], _guess(needs, budget)
         rows = guess if guess == MOST_ROWS else max(best + 1, int(guess * (1 - margin)))
         if needs[0] > budget or rows in needs or (best and guess <= best * _CLOSE_ENOUGH):
             break
-        sample(rows)
+        needs[rows] = need(rows)
         if needs[rows] > budget:
             margin *= 2
     return _bracket(needs, budget)[0]
 
 
-def largest_interpolated(needs: Needs, budget: int, sample: Callable[[int], None]) -> int:
+def largest_interpolated(needs: Needs, budget: int, need: Callable[[int], int]) -> int:
     """Return the most rows that fit, read off the line between a sample on either side."""
     if not all(_bracket(needs, budget)):
-        largest_sampled(needs, budget, sample)
+        largest_sampled(needs, budget, need)
     best, over = _bracket(needs, budget)
     return _on_the_line(needs, budget, [best, over]) if best and over else best
 

@@ -7,8 +7,6 @@ and a minimum that one of them reports holds in the next.
 import hashlib
 import json
 import math
-import os
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
+from lowtide.caches import cache_folder, store
 from lowtide.notices import caution
 
 FORMAT_VERSION = 2
@@ -33,9 +32,7 @@ def remembered_rates(
     """Return the rates on record, or else measure them. `device` is all that they depend on."""
     if device not in _known:
         name = f"rates-{hashlib.sha256(device.encode()).hexdigest()[:16]}.json"
-        path = Path(
-            os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "lowtide", name
-        )
+        path = cache_folder() / name
         _known[device] = _read(path, kind) or _write(path, device, measure())
     rates: Measured = _known[device]
     return rates
@@ -85,9 +82,5 @@ def _are_positive(rates: dict[str, Any]) -> bool:
 
 def _write(path: Path, device: str, rates: Any) -> Any:
     record = {"version": FORMAT_VERSION, "device": device, "rates": asdict(rates)}
-    with suppress(OSError):  # without a cache, each process measures for itself
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(record, file, indent=2)
-        os.replace(file.name, path)
+    store(path, json.dumps(record, indent=2).encode())
     return rates

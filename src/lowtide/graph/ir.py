@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from lowtide.graph.axes import Axes, Factor
 from lowtide.graph.kinds import TRAITS, Fusion, Kind
@@ -232,8 +232,8 @@ class Graph:
         return self.original or self
 
     @cached_property
-    def derived(self) -> dict[str, list[list[int]]]:
-        """Tables that other modules work out once for this graph."""
+    def derived(self) -> dict[str, Any]:
+        """What other modules work out once for this graph."""
         return {}
 
     @cached_property

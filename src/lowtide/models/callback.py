@@ -1,16 +1,23 @@
 """`lowtide.log_peak`: each epoch's measured peak, among Keras's logs."""
 
+import statistics
+import time
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
+from lowtide import backends
 from lowtide.errors import UnsupportedError
 from lowtide.models.keras.detect import backend_name
-from lowtide.models.keras.private import packages
+from lowtide.models.keras.private import packages, steps_per_execution
+from lowtide.models.limit import running_step
 from lowtide.transforms.measure import measure
+from lowtide.transforms.plans import Estimates
 
 PEAK = "peak_bytes"
 """The metric under which an epoch, or a tuner's trial, records its measured peak."""
+
+_TIMED_BATCHES = 15  # of each epoch; to time one, the host has to wait for the device
 
 
 class _LogPeak:
@@ -19,24 +26,45 @@ class _LogPeak:
     def __init__(self) -> None:
         super().__init__()
         self._epoch = ExitStack()
+        self._timed: list[tuple[float, float]] = []
+        """The measured and the estimated seconds of some steps."""
+        self._estimates: set[Estimates] = set()
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)  # type: ignore[misc]
         self._backend = backend_name(model)
+        self._trained = model
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         self._epoch.close()  # one that ended in an exception
         self._measured = self._epoch.enter_context(measure(self._backend))
+        self._timed, self._estimates = [], set()
+
+    def on_train_batch_begin(self, batch: int, logs: dict[str, Any] | None = None) -> None:
+        self._began = time.perf_counter()
+
+    def on_train_batch_end(self, batch: int, logs: dict[str, Any] | None = None) -> None:
+        if (step := running_step(self._trained)) and step.latest:
+            self._estimates.add(step.latest)
+            if len(self._timed) < _TIMED_BATCHES:
+                backends.load(self._backend).device.synchronize()
+                seconds = (time.perf_counter() - self._began) / steps_per_execution(self._trained)
+                self._timed.append((seconds, step.latest.seconds))
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         self._epoch.close()
         if logs is not None:
             logs[PEAK] = self._measured.peak
+        if logs is not None and self._estimates:
+            logs["estimated_peak_bytes"] = max(each.peak for each in self._estimates)
+            medians = map(statistics.median, zip(*self._timed, strict=True))
+            logs["step_seconds"], logs["estimated_step_seconds"] = medians
 
 
 def log_peak() -> Any:
     """Make a Keras callback that adds "peak_bytes" to each epoch's logs, as `measure` reads it.
 
+    A limited model also gets "estimated_peak_bytes", "step_seconds" and "estimated_step_seconds".
     List it before the callbacks that should see it, such as CSVLogger and TensorBoard.
 
     Example:

@@ -142,6 +142,12 @@ def training_step(model: Any) -> PlannedFunction:
     return hook.planned_step()
 
 
+def running_step(model: Any) -> PlannedFunction | None:
+    """Return the step that a limited Keras model's `fit` runs, once it has one."""
+    hook = vars(model).get(_HOOK) if detect.is_model(model) else None
+    return hook.running if isinstance(hook, _Limit) and model.train_function else None
+
+
 class _Limit:
     """Stands in for `make_train_function` on one model; its class is never touched."""
 
@@ -149,6 +155,7 @@ class _Limit:
         self, model: Any, options: Options, cut_layers: Sequence[Any] = (), microbatch: Any = None
     ) -> None:
         self.earlier_call = vars(model).get("call")
+        self.running: PlannedFunction | None = None
         self._model, self._options, self._cut_layers = model, options, cut_layers
         self._wants_slices = microbatch is not None
         self._slice_rows: int | None = None if microbatch == "auto" else microbatch
@@ -161,7 +168,7 @@ class _Limit:
     def __call__(self, force: bool = False) -> Any:
         model = self._model
         if model.train_function is None or force:
-            step = self.planned_step()
+            step = self.running = self.planned_step()
             chosen = self._eager_if_need_be(step) if model.run_eagerly else step
             model.train_function = trainer_for(model).train_function(model, chosen)
         return model.train_function

@@ -98,9 +98,9 @@ class Ladder:
         """Return the plan with the lowest peak."""
         return self._improved(self._lowest(progress))
 
-    def lowest_peak(self) -> int:
-        """Return the peak of the smallest plan, without the search for a quicker one."""
-        return self._plan(self._lowest(None)).peak
+    def lowest(self) -> Plan:
+        """Return a plan with the lowest peak, without the search for a quicker one."""
+        return self._plan(self._lowest(None))
 
     def _lowest(self, progress: Progress | None) -> int:
         """Return the first rung with the lowest peak. With allowances it need not be the last."""
@@ -200,11 +200,14 @@ class Ladder:
         link = self._swapping.link if self._swapping else None
         if link:
             schedule = overlapped(self.graph, schedule, link)
-        simulation = simulate(self.graph, schedule, link)
-        peak = safe_peak(self.graph, simulation, least_peak)
-        computed = [index for index in runs(schedule) if not self.graph.views[index]]
-        repeats = len(computed) - len(set(computed))
-        return Plan(self.graph, schedule, simulation, peak, repeats)
+        return finished(self.graph, schedule, simulate(self.graph, schedule, link), least_peak)
+
+
+def finished(graph: Graph, schedule: Schedule, simulation: Simulation, least_peak: int = 0) -> Plan:
+    """Return a simulated schedule as a plan, whose peak allows for the allocator."""
+    computed = [index for index in runs(schedule) if not graph.views[index]]
+    repeats = len(computed) - len(set(computed))
+    return Plan(graph, schedule, simulation, safe_peak(graph, simulation, least_peak), repeats)
 
 
 def _rungs(problem: Problem, requested: list[MarkedKey]) -> Iterator[_Rung]:

@@ -5,13 +5,15 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from lowtide.graph import Graph
 from lowtide.graph.costs import Link
 from lowtide.planning.allocator import likely_peak
 from lowtide.planning.ladder import Ladder, Plan, Progress
 from lowtide.planning.ordering import simulate_plain
+from lowtide.planning.precedents import Precedents
+from lowtide.planning.recall import RecallingLadder
 from lowtide.planning.search.stages import Recompute
 from lowtide.planning.simulator import simulate
 from lowtide.planning.swapping.prices import Swapping
@@ -52,23 +54,26 @@ class Planner:
         recompute: Recompute = True,
         link: Link | None = None,
         swap_all: bool = False,
+        precedents: Precedents | None = None,
     ) -> None:
+        self.precedents = precedents or Precedents()
+        ladder = partial(RecallingLadder, graph, recompute, precedents=self.precedents)
         self.graph, self.recompute, self.link, self._swap_all = graph, recompute, link, swap_all
         self.has_requests = bool(graph.cuts or (link and swap_all))
         self._must_hide = bool(link and link.must_hide)
-        self._without_swaps = None if link and self.has_requests else Ladder(graph, recompute)
+        self._without_swaps = None if link and self.has_requests else ladder()
         self._with_swaps: list[Ladder] = []
         if link:
             planned_for = link.slowed(_MARGIN) if link.must_hide else link
             # A higher price changes nothing unless there is recomputing to choose instead.
             for share in _EXPOSED_SHARES if recompute else _EXPOSED_SHARES[:1]:
                 swapping = Swapping(planned_for, share, swap_all)
-                self._with_swaps.append(Ladder(graph, recompute, swapping))
+                self._with_swaps.append(ladder(swapping))
         self._peers = list(map(self.of, graph.peers))
 
     def of(self, graph: Graph) -> "Planner":
         """Return a planner with the same means for another graph."""
-        return Planner(graph, self.recompute, self.link, self._swap_all)
+        return Planner(graph, self.recompute, self.link, self._swap_all, self.precedents)
 
     @cached_property
     @uncollected()
@@ -141,7 +146,7 @@ class Planner:
     def lowest_peak(self) -> int:
         """Return the peak of the smallest plan, without the search for a quicker one."""
         ladders = [self._without_swaps, *self._with_swaps[:1]]
-        own = min(ladder.lowest_peak() for ladder in ladders if ladder)
+        own = min(ladder.lowest().peak for ladder in ladders if ladder)
         return max([own, *(peer.lowest_peak() for peer in self._peers)])
 
 

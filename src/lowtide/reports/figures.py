@@ -7,6 +7,7 @@ from lowtide.reports.parts import (
     Breakdown,
     LargestBatch,
     LayerMemory,
+    Measured,
     PlannedLoop,
     Point,
     SlicedTensor,
@@ -65,6 +66,10 @@ class Figures:
     loops: tuple[PlannedLoop, ...] = ()
     opaque_loops: tuple[str, ...] = ()
     """A sentence on each large loop that no budget reaches, with what to write instead."""
+    step_seconds: float | None = None
+    """The estimated time of a step, with its plan."""
+    measured: Measured | None = None
+    """What steps have really taken, once some have run with these shapes and this budget."""
 
     @property
     def fits(self) -> bool:

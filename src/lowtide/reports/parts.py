@@ -59,12 +59,21 @@ class Timeline:
 
 @dataclass(frozen=True)
 class LargestBatch:
-    """The largest batches that were seen to fit the budget; 0 if not even one row does."""
+    """The largest batches that are estimated to fit the budget; 0 if not even one row does."""
 
     plain: int
     planned: int
     extra_time: float
     """What the plan for `planned` rows adds to a step."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What the first steps of a plan took. Either figure is None if none could be read."""
+
+    peak: int | None
+    step_seconds: float | None
+    """The median, without the very first step."""
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,11 @@ def whole_batch(search: Search, retrace: Callable[[], Trace]) -> Iterator[Candid
         yield from _Forms(search, swapping)
 
 
+def as_traced(search: Search, trace: Trace) -> Decision | None:
+    """Decide on one trace with its operations and loops as they are. None if that does not fit."""
+    return _Forms(search, _Traced(trace, None)).as_traced()
+
+
 class _Traced(NamedTuple):
     whole: Trace
     """The step as it would be without a budget."""
@@ -161,9 +166,9 @@ class _Forms:
             yield [self._smallest, self._smallest_loops] if has_loops else [self._smallest]
         elif not has_loops and self._is_hopeless_whole():
             yield [self._sliced]
-            yield [self._as_traced]
+            yield [self.as_traced]
         else:
-            yield [self._as_traced]
+            yield [self.as_traced]
             yield [self._sliced, self._quickest_loops] if has_loops else [self._sliced]
         yield [self._last_resort]
 
@@ -177,7 +182,7 @@ class _Forms:
             return False
         return plan_within(self._first.planner, limit) is None
 
-    def _as_traced(self) -> Decision | None:
+    def as_traced(self) -> Decision | None:
         """Run the plain step if it fits, and otherwise a plan for it."""
         fitter, plain = self._first, self._plain
         limit = self._limit_for(fitter.minimum)
@@ -189,7 +194,7 @@ class _Forms:
     def _smallest(self) -> Decision | None:
         lowest = self._latest.lowest
         if lowest is self._first:
-            return self._as_traced()
+            return self.as_traced()
         return self._planned(lowest, self._limit_for(self._latest.minimum))
 
     def _smallest_loops(self) -> Decision | None:
@@ -222,6 +227,8 @@ class _Forms:
 
     def _floor_with(self, choice: Choice) -> tuple[Floor, Loops]:
         assert self._traced.again is not None
+        step = self._traced.whole.sliceable()
+        choice = replace(choice, rates=step.rates if step else None)
         trace, loops = traced_with(choice, self._search.options.recompute, self._traced.again)
         fitter = Fitter(trace, self._first.planner.of(trace.graph))
         return Floor(fitter, self._search.options.split), loops

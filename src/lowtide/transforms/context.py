@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
+from lowtide.backends.protocol import Shapes
 from lowtide.runtime.scopes import setting
 
 
@@ -14,6 +15,7 @@ class _Context:
     is_in_rolled_loop: bool = False
     caps: list[int] | None = None
     """Collects the budgets of the limited models that the innermost loop's step calls."""
+    declared: Shapes | None = None
 
 
 _OUTSIDE = _Context()
@@ -28,6 +30,15 @@ def is_planning() -> bool:
 def planning(flag: bool = True) -> AbstractContextManager[None]:
     """Set what `is_planning` says inside a block."""
     return setting(_context, replace(_context.get(), is_planning=flag))
+
+
+def declaring(shapes: Shapes) -> AbstractContextManager[None]:
+    """Give the shapes with which the framework would trace the steps in this block."""
+    return setting(_context, replace(_context.get(), declared=shapes))
+
+
+def declared_shapes() -> Shapes | None:
+    return _context.get().declared
 
 
 def in_loop(is_unrolled: bool = False) -> AbstractContextManager[None]:

@@ -78,6 +78,9 @@ class Decision:
             own = min(own, self.limit)
         return min(own, self.lowest_swapping()) if self.lowest_swapping else own
 
+    def lowest_floor(self) -> Floor:
+        return self.tightest() if self.tightest else self.floor
+
     def compiled(self) -> Compilation | None:
         """Return what a GPU's compiler reports of the step that runs, if that is one program."""
         return self.trace.compiled(self.plan)
@@ -97,6 +100,7 @@ class Decision:
         return self.trace.emit(self.plan, self.limit or self.plan.peak, stream, self.swap)
 
     def report(self) -> Report:
+        """Return the figures of this decision. `with_floor` adds those that take more searching."""
         graph, simulation = self.trace.graph, self.plan.simulation if self.plan else None
         plain_peak = self.whole.plain_peak() or self.plain_peak
         return Report(
@@ -104,7 +108,7 @@ class Decision:
             plain_peak=plain_peak,
             peak=plain_peak if self.is_plain else self.peak,
             resident=self.resident,
-            minimum=self.minimum(),
+            minimum=0,
             extra_time=self.extra_time,
             planned=not self.is_plain,
             operations=sum(len(op.loop.ops) if op.loop else 1 for op in graph.ops),
@@ -115,17 +119,20 @@ class Decision:
             waiting=simulation.waited if simulation else 0.0,
             compiled=self.compiled(),
             plain_compiled=self.whole.compiled(None),
-            opaque_loops=opaque_loops(
-                (self.tightest() if self.tightest else self.floor).whole.planner
-            ),
+            step_seconds=self.cost,
         )
+
+    def with_floor(self, report: Report) -> Report:
+        loops = opaque_loops(self.lowest_floor().whole.planner)
+        return replace(report, minimum=self.minimum(), opaque_loops=loops)
 
 
 def planner_for(backend: Backend, graph: Graph, options: Options, warn: Warner) -> Planner:
     if options.swap == HOST and backend.device.is_on_host():
         warn("host", HOST_SAVES_NOTHING)
     link = backend.device.link(options.swap) if options.swap else None
-    return Planner(graph, options.recompute, link, swap_all=options.budget.kind == "none")
+    swap_all = options.budget.kind == "none"
+    return Planner(graph, options.recompute, link, swap_all, options.precedents)
 
 
 def check_swap_room(plan: Plan, swap: str | None) -> None:

@@ -2,15 +2,18 @@
 
 import sys
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from lowtide.backends.protocol import Trace
 from lowtide.budget import format_bytes
 from lowtide.notices import progress
 from lowtide.planning.allocator import in_any_order, likely_peak, peak_with
+from lowtide.planning.archive import Archive
 from lowtide.planning.ladder import Plan
 from lowtide.planning.ordering import simulate_plain
 from lowtide.planning.planner import Planner
+from lowtide.planning.precedents import Findings
 
 # Outside these shares of its estimated step memory, a compiled step need not be compiled to tell.
 _DOUBTFUL = 0.5, 4
@@ -77,13 +80,42 @@ class Fitter:
 
     def within(self, limit: int) -> Plan | None:
         """Return the quickest plan found that fits."""
-        plan = self._corrected_until_it_fits(limit)
+        plan = self._as_before(limit) or self._corrected_until_it_fits(limit)
         if plan and self.planner.is_held_up(plan) and self.trace.compiled(plan):
             # A lowered target may have ruled out plans without swaps that the compiler would pass.
             staying = Fitter(self.trace, Planner(self.planner.graph, self.planner.recompute))
             plans = [plan, *filter(None, [staying.within(limit)])]
             return min(plans, key=lambda each: each.simulation.cost)
         return plan
+
+    def _as_before(self, limit: int) -> Plan | None:
+        """Aim where a compiler has agreed before, in an earlier run or for other sizes."""
+        resident = self.planner.graph.resident
+        on_record = self._archive.get(f"aim for {limit}") or {}
+        others = (aim for aim, _ in self._aims.for_other_sizes())
+        aim = on_record.get("aim") or next(others, None)
+        if not isinstance(aim, float):
+            return None
+        plan = self._aimed_at(resident + round(aim * (limit - resident)))
+        checked = plan and self._checked(plan)
+        return checked if checked and checked.peak <= limit else None
+
+    def _agreed(self, plan: Plan, target: int, limit: int) -> Plan:
+        """Note the share of the step's room at which to aim, if that took another compilation."""
+        resident = self.planner.graph.resident
+        if target != limit > resident:
+            aim = (target - resident) / (limit - resident)
+            self._archive.put(f"aim for {limit}", {"aim": aim})
+            self._aims.add(aim)
+        return plan
+
+    @cached_property
+    def _archive(self) -> Archive:
+        return Archive(self.planner.graph, (self.planner.recompute, self.planner.link))
+
+    @cached_property
+    def _aims(self) -> Findings[float]:
+        return self.planner.precedents.about(self.planner.graph, "aims")
 
     def _corrected_until_it_fits(self, limit: int) -> Plan | None:
         best, target = None, limit
@@ -100,13 +132,15 @@ class Fitter:
                 # After two misses: the plan may lie far below its target, and not move with it.
                 over = _Attempt(plan.peak if over else target, checked.peak)
             elif not (plan.repeats or plan.simulation.written) or checked.peak >= _FULL * limit:
-                return checked
+                return self._agreed(checked, target, limit)
             else:
                 best, under = checked, _Attempt(target, checked.peak)
             resident = plan.graph.resident
             aim = resident + (limit - resident) * (1 - attempt * _MARGIN)
             target = _target_for(aim, [each for each in (under, over) if each], resident)
-        return best or self._smallest_within(limit)
+        if best and under:
+            return self._agreed(best, under.target, limit)
+        return self._smallest_within(limit)
 
     def smallest(self) -> Plan:
         """Return the plan with the lowest peak."""

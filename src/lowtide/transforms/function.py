@@ -5,7 +5,7 @@ import inspect
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -17,19 +17,24 @@ from lowtide.devices import cards
 from lowtide.errors import BudgetError
 from lowtide.notices import Warner, say
 from lowtide.reports.floor import Refusal, Remedy
+from lowtide.reports.parts import Measured
 from lowtide.reports.status import headline, warn_of_guesses, warn_of_idle_requests
+from lowtide.runtime.loops.choices import Choice, traced_with
 from lowtide.transforms.candidates import Candidate, Search, decide, whole_batch
-from lowtide.transforms.context import planning
+from lowtide.transforms.context import declared_shapes, planning
 from lowtide.transforms.decision import Decision
-from lowtide.transforms.options import (
-    Options,
-)
-from lowtide.transforms.plans import CAPACITY, Entry, Plans, shared_shapes
+from lowtide.transforms.families import Family, shapes_to_open
+from lowtide.transforms.options import Options
+from lowtide.transforms.plans import CAPACITY, Entry, Estimates, Plans, shared_shapes
 from lowtide.transforms.rehearsals import rehearsal_for
 from lowtide.transforms.safety_net import Watch, watch_for
 
 Remedies = Callable[[Backend, Call, Options, int], Iterable[Remedy]]
 """Takes a call that cannot be planned and its floor. Gives remedies beyond the planner's own."""
+
+# What an entry counts for, beside one with a compiled program of its own.
+_UNCOMPILED_WEIGHT = 1 / 8
+_SHARED_WEIGHT = 1 / 128
 
 
 class PlannedFunction:
@@ -51,6 +56,10 @@ class PlannedFunction:
         prevent_unwrapping(functools.update_wrapper(self, fn, updated=()))
         self.fn, self.options = fn, options
         self.plans: Plans[Entry] = Plans()
+        self._families: Plans[Family] = Plans()
+        self._needs_sizes = False
+        self.latest: Estimates | None = None
+        """What the latest step was estimated to take."""
         self._backend, self._donate, self._scope = backend, donate, scope
         self._warn = Warner()
         self._lock = threading.RLock()
@@ -65,15 +74,25 @@ class PlannedFunction:
 
     def run(self, backend: Backend, call: Call) -> Any:
         with self._lock:
-            entry = self.plans.get(call) or self._shared_entry(backend, call)
+            entry = (
+                self.plans.get(call)
+                or self._family_entry(backend, call)
+                or self._shared_entry(backend, call)
+            )
             if entry is None:
                 with self.advising(backend, call, self.options):
                     entry = self._add_plan(backend, call)
             if entry.watch and entry.watch.seen:
                 entry = self._corrected(backend, call, entry, entry.watch)
-        if entry.watch and entry.watch.is_open:
+        self.latest = entry.estimates
+        if entry.watch and entry.watch.is_due:
             return self._run_watched(backend, entry, call)
         return entry.program(call.tensors)
+
+    def measured(self, call: Call) -> Measured | None:
+        """Return what steps with the shapes of this call have taken, if any have run."""
+        entry = self.plans.get(call) or self.plans.with_shapes(call.shapes)
+        return entry.watch.measured() if entry and entry.watch and entry.watch.seconds else None
 
     def backend(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Backend:
         if self._backend is None:
@@ -88,8 +107,12 @@ class PlannedFunction:
         return self.fn
 
     def trace(self, backend: Backend, call: Call, repeatable: bool = False) -> Trace:
-        with planning(), self._scope():
-            trace = backend.steps.trace(self.traceable(backend), call, repeatable, self.options.xla)
+        family = self._family_of(call) if call.has_data and not repeatable else None
+        trace = family.trace.at(call) if family and family.trace and not family.has_loops else None
+        if trace is None:
+            with planning(), self._scope():
+                fn = self.traceable(backend)
+                trace = backend.steps.trace(fn, call, repeatable, self.options.xla)
         if call.has_data and not call.symbolic and cards.assumed() is None:
             trace.learn_sizes(call.tensors, rehearsal_for(backend, self.options))
         return trace
@@ -124,28 +147,84 @@ class PlannedFunction:
             more = self.remedies(backend, call, options, error.minimum)
             raise error.advised(more) from None
 
+    def _family_of(self, call: Call) -> Family | None:
+        family = self._families.get(replace(call, shapes=()))
+        return family if family and cards.assumed() is None and family.covers(call.shapes) else None
+
+    def _family_for(self, backend: Backend, call: Call) -> Family | None:
+        """Return the family of a call with new sizes. It is traced once sizes are known to vary."""
+        if backend.varying is None or call.symbolic:
+            return None
+        if family := self._family_of(call):
+            return family
+        kind, declared = replace(call, shapes=()), declared_shapes()
+        if declared is not None and list(map(len, declared)) != list(map(len, call.shapes)):
+            declared = None
+        earlier = self._families.get(kind)
+        met = [call.shapes, *self.plans.related(call), *([earlier.shapes] if earlier else [])]
+        if (shapes := shapes_to_open(met, declared)) is None:
+            return None
+        open_call = replace(call, shapes=shapes, is_declared_open=shapes == declared)
+        trace = functools.partial(
+            backend.varying.trace, self.traceable(backend), open_call, self.options.xla
+        )
+        with planning(), self._scope():
+            traced, loops = traced_with(Choice(), self.options.recompute, trace)
+        self._families.add(kind, family := Family(shapes, traced, loops.exist))
+        return family
+
+    def _family_entry(self, backend: Backend, call: Call) -> Entry | None:
+        """Return a program that serves a range of sizes, where the backend has such programs."""
+        family = self._family_for(backend, call)
+        if family is None:
+            return None
+        related = self.plans.related(call).values()
+        options, granted = self._terms(related)
+        entry = family.entry_for(call.shapes, options.reserve)
+        if entry is None:
+            with backend.device.placed(call):
+                found = family.decide(Search(backend, options, self._warn, granted), call.shapes)
+            if found is None:
+                return None
+            sizes, decision = found
+            self._announce(decision, max((each.plain_peak for each in related), default=0))
+            limit = decision.limit and decision.limit + options.reserve
+            entry = family.shared[sizes] = self._entry(
+                backend, call, decision, limit, options.reserve
+            )
+        self.plans.add(call, entry, _SHARED_WEIGHT)
+        return entry
+
+    def _terms(self, related: Collection[Entry]) -> tuple[Options, int]:
+        """Return the options for a new shape, and what the budget came to for the others."""
+        reserve = max((entry.reserve for entry in related), default=0)
+        granted = max((entry.limit for entry in related), default=0)
+        return replace(self.options, reserve=reserve), granted
+
     def _shared_entry(self, backend: Backend, call: Call) -> Entry | None:
         """Return one plain program for all the shapes that have ample room."""
         related = self.plans.related(call)
         shapes = shared_shapes(related, call)
-        if shapes is None:
+        if shapes is None or self._needs_sizes:
             return None
-        call = replace(call, shapes=shapes)
+        call = replace(call, shapes=shapes, is_declared_open=shapes == declared_shapes())
         if self.plans.get(call) is None:
             with planning():
                 program = backend.steps.any_size(
                     self.traceable(backend), call, self.plans.next_stream(), self.options.xla
                 )
+            if program is None:
+                self._needs_sizes = True
+                return None
             # No shape shows that a size which depends on the data will fit.
             watches = (e.watch for e in related.values() if e.watch and e.watch.guesses)
-            watch = next((replace(w, trace=None, is_open=True, seen=None) for w in watches), None)
+            watch = next((each.anew() for each in watches), None)
             self.plans.add(call, Entry(functools.partial(_as_planned, program), watch=watch))
         return self.plans.get(call)
 
     def _add_plan(self, backend: Backend, call: Call) -> Entry:
         related = self.plans.related(call).values()
-        granted = max((entry.limit for entry in related), default=0)
-        options = replace(self.options, reserve=max((e.reserve for e in related), default=0))
+        options, granted = self._terms(related)
         try:
             decision = self.decide(backend, call, options, self._warn, granted)
         except BudgetError:
@@ -155,7 +234,8 @@ class PlannedFunction:
             decision = self.decide(backend, call, options, self._warn, granted)
         self._announce(decision, max((entry.plain_peak for entry in related), default=0))
         limit = decision.limit and decision.limit + options.reserve
-        entry = self._enter(backend, call, decision, limit, options.reserve)
+        entry = self._entry(backend, call, decision, limit, options.reserve)
+        self._keep(backend, call, entry)
         if self.plans.evicted:
             self._warn(
                 "evicted",
@@ -165,7 +245,12 @@ class PlannedFunction:
             )
         return entry
 
-    def _enter(
+    def _keep(self, backend: Backend, call: Call, entry: Entry) -> None:
+        family = self._family_of(call)
+        is_light = backend.eager and family and family.trace and not self.options.xla
+        self.plans.add(call, entry, _UNCOMPILED_WEIGHT if is_light else 1)
+
+    def _entry(
         self,
         backend: Backend,
         call: Call,
@@ -175,7 +260,7 @@ class PlannedFunction:
         is_lowest: bool = False,
     ) -> Entry:
         watch = None if limit is None or call.symbolic else watch_for(backend, decision, limit)
-        entry = Entry(
+        return Entry(
             program=decision.program(stream=self.plans.next_stream()),
             limit=limit or sys.maxsize,
             resident=decision.trace.graph.resident,
@@ -184,9 +269,8 @@ class PlannedFunction:
             is_lowest=is_lowest,
             reserve=reserve,
             watch=watch,
+            estimates=Estimates(decision.peak, decision.cost),
         )
-        self.plans.add(call, entry)
-        return entry
 
     def _corrected(self, backend: Backend, call: Call, entry: Entry, watch: Watch) -> Entry:
         """Plan again after a step went over its budget."""
@@ -210,7 +294,9 @@ class PlannedFunction:
             # With sizes from another batch, the two peaks cannot be compared.
             if decision.peak >= watch.peak and not watch.guesses:
                 return None
-        return self._enter(backend, call, decision, watch.limit, reserve, is_lowest)
+        lower = self._entry(backend, call, decision, watch.limit, reserve, is_lowest)
+        self._keep(backend, call, lower)
+        return lower
 
     def _announce(self, decision: Decision, largest_so_far: int) -> None:
         if decision.limit is not None:

@@ -2,11 +2,12 @@
 
 import numbers
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lowtide.budget import Budget, BudgetLike, parse_budget
 from lowtide.devices.links import HOST
+from lowtide.planning.precedents import Precedents
 from lowtide.planning.search.stages import Recompute
 from lowtide.storage.folders import checked_folder, temporary_folder
 
@@ -33,6 +34,8 @@ class Options:
     """Bytes of the budget that are left free, because steps took more than was planned."""
     capped: bool = True
     """Whether a budget is lowered to what the GPU has. Off to ask what a step would need."""
+    precedents: Precedents = field(default_factory=Precedents, compare=False, repr=False)
+    """What has been decided under these options for inputs of other sizes."""
 
 
 def check_swap(swap: SwapLike) -> str | None:

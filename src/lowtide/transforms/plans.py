@@ -3,21 +3,27 @@
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from lowtide.backends.protocol import Call, Program
+from lowtide.backends.protocol import Call, Program, Shapes
 from lowtide.runtime.cache_keys import when_dead
 from lowtide.transforms.safety_net import Watch
 
 CAPACITY = 32
+"""How many compiled programs a function keeps. Cheaper entries count for a part of one."""
 
 Item = TypeVar("Item")
 
 # From this many shapes on, a call with ample room is no longer traced for its own shape.
 _MANY_SHAPES = 8
 _AMPLE = 2
+
+
+class Estimates(NamedTuple):
+    peak: int
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,13 @@ class Entry:
     reserve: int = 0
     """Bytes of `limit` that its plan leaves free."""
     watch: Watch | None = None
+    estimates: Estimates | None = None
+
+
+class _Kept(NamedTuple, Generic[Item]):
+    item: Item
+    weight: float
+    references: list[Any]
 
 
 class Plans(Generic[Item]):
@@ -39,7 +52,7 @@ class Plans(Generic[Item]):
         self.next_stream = itertools.count().__next__
         """A number for each program's random draws, so that none repeats another's."""
         self.evicted = 0
-        self._entries: OrderedDict[tuple[Hashable, Any], tuple[Item, list[Any]]] = OrderedDict()
+        self._entries: OrderedDict[tuple[Hashable, Any], _Kept[Item]] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -52,37 +65,45 @@ class Plans(Generic[Item]):
         if key not in self._entries:
             return None
         self._entries.move_to_end(key)
-        return self._entries[key][0]
+        return self._entries[key].item
 
-    def add(self, call: Call, entry: Item) -> None:
+    def add(self, call: Call, entry: Item, weight: float = 1) -> None:
         key = call.kind, call.shapes
 
         def forget() -> None:
             self._entries.pop(key, None)
 
         # A plan holds its model's weights, so it must go when the model does.
-        self._entries[key] = entry, when_dead(call.kind, forget)
-        if len(self._entries) > CAPACITY:
-            self._entries.popitem(last=False)
-            self.evicted += 1
+        self._entries[key] = _Kept(entry, weight, when_dead(call.kind, forget))
+        while sum(kept.weight for kept in list(self._entries.values())) > CAPACITY:
+            if self._entries.popitem(last=False)[1].weight >= 1:
+                self.evicted += 1
+
+    def with_shapes(self, shapes: Shapes) -> Item | None:
+        """Return the latest entry for these shapes, of any kind of call."""
+        entries = reversed(list(self._entries.items()))
+        return next((kept.item for (_, own), kept in entries if own == shapes), None)
 
     def related(self, call: Call) -> dict[Any, Item]:
         """Return the entries for the same kind of call, by shapes."""
         entries = list(self._entries.items())
-        return {shapes: entry for (kind, shapes), (entry, _) in entries if kind == call.kind}
+        return {shapes: kept.item for (kind, shapes), kept in entries if kind == call.kind}
 
 
-def shared_shapes(
-    related: dict[Any, Entry], call: Call
-) -> tuple[tuple[int | None, ...], ...] | None:
+def shared_shapes(related: dict[Any, Entry], call: Call) -> Shapes | None:
     """After many shapes, if one shows that `call` must fit: None for each size that varies."""
     if len(related) < _MANY_SHAPES or not any(
         _has_ample_room(entry, _growth(shapes, call.shapes)) for shapes, entry in related.items()
     ):
         return None
+    return opened([call.shapes, *related])
+
+
+def opened(variants: Iterable[Shapes]) -> Shapes:
+    """Return shapes with None for each size that is not the same in all variants."""
     return tuple(
         tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
-        for shapes in zip(call.shapes, *related, strict=True)
+        for shapes in zip(*variants, strict=True)
     )
 
 

@@ -3,9 +3,11 @@
 What a step is seen to take beyond its budget becomes a reserve, which later plans leave free.
 """
 
+import statistics
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lowtide.backends.protocol import Backend, Program, Tensor, Trace
@@ -13,11 +15,13 @@ from lowtide.budget import format_bytes
 from lowtide.devices import host
 from lowtide.devices.host import Usage
 from lowtide.errors import UnsupportedError
+from lowtide.reports.parts import Measured
 from lowtide.transforms.decision import Decision
 from lowtide.transforms.measure import restart_peak
 
 _MARGIN = 0.97
 _PROCESS_NOISE = 2 * 2**20  # bytes that Python and the runtime's threads take beside a step
+_MEASURED_STEPS = 4  # for reports; each waits for the device
 _AFTER_RUNNING_OUT = 0.7  # of the step's memory, for the next attempt
 
 _STILL_OVER = (
@@ -45,9 +49,25 @@ class Watch:
     doubts: int = 0
     """How many steps over the limit are put down to the framework setting the program up."""
     is_open: bool = True
-    """Whether the next step is measured."""
+    """Whether the next step is held against the limit."""
     seen: int | None = None
     """The peak of a step that went over the limit."""
+    latest_peak: int | None = None
+    seconds: list[float] = field(default_factory=list)
+    """Of each step that was measured."""
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the next step is measured."""
+        return self.is_open or len(self.seconds) < _MEASURED_STEPS
+
+    def anew(self) -> "Watch":
+        """Return a watch on the same program for inputs of other sizes."""
+        return replace(self, trace=None, is_open=True, seen=None, latest_peak=None, seconds=[])
+
+    def measured(self) -> Measured:
+        later = self.seconds[1:]
+        return Measured(self.latest_peak, statistics.median(later) if later else None)
 
     def savepoint(self, tensors: Sequence[Tensor]) -> Callable[[], bool]:
         """Before the first step, see `Trace.savepoint`. A later one cannot be taken back."""
@@ -57,24 +77,36 @@ class Watch:
     def run(self, backend: Backend, program: Program, tensors: Sequence[Tensor]) -> Any:
         """Run one step, and note it in `seen` if it goes over the limit."""
         if before := _reading(backend, room=self.limit - self.resident):
-            result = program(tensors)
+            result = self._timed(backend, program, tensors)
             after = backend.device.usage() or before
-            highest = after.peak if after.peak > before.peak else before.current
-            self._note(before.current, highest, after.current, noise=0)
+            if after.peak > before.peak:
+                self._note(before.current, after.peak, after.current, noise=0)
+            else:  # an earlier peak hides this one, and leaves it no room to be over
+                self.is_open = False
         elif backend.device.is_on_host():
             with host.sampling() as readings:
-                result = program(tensors)
+                result = self._timed(backend, program, tensors)
             self._note(readings.start, readings.highest, readings.end, _PROCESS_NOISE)
         else:
             self.is_open = False
-            return program(tensors)
+            return self._timed(backend, program, tensors)
         self.is_open |= bool(self.guesses) and not self.seen  # such sizes differ by the batch
+        return result
+
+    def _timed(self, backend: Backend, program: Program, tensors: Sequence[Tensor]) -> Any:
+        if len(self.seconds) == _MEASURED_STEPS:
+            return program(tensors)
+        backend.device.synchronize()
+        began = time.perf_counter()
+        result = program(tensors)
+        backend.device.synchronize()
+        self.seconds.append(time.perf_counter() - began)
         return result
 
     def _note(self, start: int, highest: int, end: int, noise: int) -> None:
         # What is still held, other than results, is an input pipeline's or counts as resident.
-        peak = self.resident + highest - max(start, end - self.results)
-        is_over = peak > self.limit + noise
+        peak = self.latest_peak = self.resident + highest - max(start, end - self.results)
+        is_over = self.is_open and peak > self.limit + noise
         self.is_open = is_over and self.doubts > 0
         if self.is_open:
             self.doubts -= 1

@@ -13,6 +13,8 @@ from lowtide.planning.slicing.pricing import Sliceable
 from lowtide.runtime.variables import Variable
 
 Tensor = Any
+Shapes = tuple[tuple[int | None, ...], ...]
+"""One for each of some tensors, with None for a size that is not fixed."""
 Program = Callable[[Sequence[Tensor]], Any]
 """Takes a call's tensors and returns what the user's function returns."""
 
@@ -29,8 +31,7 @@ class Call:
 
     kind: Hashable
     """Equal for calls that differ at most in their tensors' sizes and contents."""
-    shapes: tuple[tuple[int | None, ...], ...]
-    """None for a size that is not fixed."""
+    shapes: Shapes
     tensors: Sequence[Tensor]
     rebuild: Callable[[Sequence[Tensor]], tuple[tuple[Any, ...], dict[str, Any]]]
     """Puts other tensors in the places of `tensors`, giving (args, kwargs)."""
@@ -40,6 +41,8 @@ class Call:
     """The positions of the tensors that the caller gives up."""
     has_data: bool = True
     """False if `tensors` are only shapes and dtypes."""
+    is_declared_open: bool = False
+    """Whether the framework itself would trace the function without the sizes that are None."""
 
 
 class Rehearsal(NamedTuple):
@@ -126,8 +129,13 @@ class Steps(Protocol):
         With `xla`, they are compiled even by a framework that has the choice.
         """
 
-    def any_size(self, fn: Callable[..., Any], call: Call, stream: int, xla: bool) -> Program:
-        """Return the plain step, for tensors of any size where `call.shapes` has None."""
+    def any_size(
+        self, fn: Callable[..., Any], call: Call, stream: int, xla: bool
+    ) -> Program | None:
+        """Return the plain step, for tensors of any size where `call.shapes` has None.
+
+        None if the function needs to know those sizes.
+        """
 
     def leaves(self, result: Any) -> list[tuple[str, np.ndarray]]:
         """Return the arrays in a program's result, each with its path."""

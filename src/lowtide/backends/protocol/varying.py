@@ -3,24 +3,22 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from lowtide.backends.protocol.steps import Call, Trace
+from lowtide.backends.protocol.steps import Call, Shapes, Trace
 
 
 class OpenTrace(Protocol):
-    """A function that was traced with some sizes of its tensors left open."""
+    """A function that was traced with some sizes of its tensors left open.
 
-    @property
-    def shares_programs(self) -> bool:
-        """Whether a program from one of its traces also runs on any other sizes.
-
-        `at` then needs no more of a call than its `shapes`.
-        """
+    Its methods do not run the user's Python again. They return None if the trace does not hold for
+    those sizes, as when that Python has branched on one.
+    """
 
     def at(self, call: Call) -> Trace | None:
-        """Return the trace for a call's sizes, without running the user's Python again.
+        """Return the trace for exactly the sizes of a call."""
 
-        None if it does not hold for them, as when that Python has branched on a size.
-        """
+    def up_to(self, shapes: Shapes) -> Trace | None:
+        """Return a trace whose graph has these sizes, and whose programs take smaller ones too."""
+        return None
 
 
 class Varying(Protocol):

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from lowtide.backends.protocol import CUT, Call, Program
 from lowtide.backends.tensorflow.arguments import bind
-from lowtide.backends.tensorflow.tracing import trace
+from lowtide.backends.tensorflow.tracing import trace, with_open_sizes
 
 __all__ = ["any_size", "bind", "leaves", "mark_cut", "trace"]
 
@@ -17,8 +17,9 @@ def mark_cut(leaf: Any) -> Any:
     return tf.identity(leaf, name=CUT) if tf.is_symbolic_tensor(leaf) else leaf
 
 
-def any_size(fn: Callable[..., Any], call: Call, stream: int, xla: bool) -> Program:
-    return trace(fn, call, xla=xla).plain(stream)
+def any_size(fn: Callable[..., Any], call: Call, stream: int, xla: bool) -> Program | None:
+    traced = with_open_sizes(fn, call, xla)
+    return traced.plain(stream) if traced else None
 
 
 def leaves(result: Any) -> list[tuple[str, np.ndarray]]:

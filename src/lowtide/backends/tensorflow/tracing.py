@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import tensorflow as tf
 
 from lowtide.backends.protocol import Call
-from lowtide.backends.tensorflow import devices, private
+from lowtide.backends.tensorflow import devices, open_sizes, private
 from lowtide.backends.tensorflow.emit.segmented import CompiledTrace
 from lowtide.backends.tensorflow.emit.staged import StagedTrace
 from lowtide.backends.tensorflow.emit.trace import Trace
@@ -71,6 +71,16 @@ def trace(fn: Callable[..., Any], call: Call, repeatable: bool = False, xla: boo
             is_staged = one_program.is_used(on_gpu=devices.current().gpu)
             return (StagedTrace if is_staged else CompiledTrace)(concrete, repeatable)
         return Trace(concrete_function(flat, call) if xla else concrete, repeatable, replicas)
+
+
+def with_open_sizes(fn: Callable[..., Any], call: Call, xla: bool) -> Trace | None:
+    """Trace a call whose shapes have None in them. Returns None if `fn` needs those sizes."""
+    with nullcontext(set()) if call.is_declared_open else open_sizes.noting_readers() as readers:
+        try:
+            traced = trace(fn, call, xla=xla)
+        except Exception:  # a trace with all sizes raises it again, unless they were the cause
+            return None
+    return None if readers else traced
 
 
 def _draws(concrete: Any) -> bool:

@@ -11,6 +11,7 @@ from lowtide.models.accumulation.step import AccumulatingStep
 from lowtide.models.keras import private
 from lowtide.models.keras.tensorflow_step import is_distributed, single_step
 from lowtide.models.trainers.protocol import Accumulation, Scope
+from lowtide.transforms.context import declaring
 from lowtide.transforms.function import PlannedFunction
 from lowtide.transforms.options import Options
 
@@ -65,10 +66,14 @@ def train_function(model: Any, step: Callable[[Any], Any]) -> Callable[[Any], An
 
     def run(iterator: Iterator[Any]) -> Any:
         logs, has_run = None, False
+        specs = tf.nest.flatten(getattr(iterator, "element_spec", ()))
+        shapes = (spec.shape for spec in specs if isinstance(spec, tf.TensorSpec))
+        declared = tuple(tuple(shape) for shape in shapes if shape.rank is not None)
         for data in itertools.islice(iterator, private.steps_per_execution(model)):
             if not private.is_keras_2(model):
                 data = tf.nest.map_structure(without_optional, data)
-            logs, has_run = step(data), True
+            with declaring(declared):
+                logs, has_run = step(data), True
             del data  # or it would still be held while the next batch is made
         if not has_run:
             raise StopIteration

@@ -9,14 +9,15 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import tee
-from typing import Generic, Protocol, TypeVar
+from itertools import islice, tee
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from lowtide.graph import Graph
 from lowtide.graph.passes.slicing import SMALLEST_BYTES, ever_more_sliced, with_less_scratch
 from lowtide.graph.passes.slicing.masks import BITS, masks_in
 from lowtide.planning.ladder import Plan
 from lowtide.planning.planner import Planner, uncollected
+from lowtide.planning.precedents import Findings
 from lowtide.planning.slicing.pricing import Pricer, Sliceable
 
 CLEARLY_LESS = 0.95
@@ -54,6 +55,17 @@ class _Found(Generic[T]):
     plan: Plan
 
 
+class _Outcome(NamedTuple):
+    """The end of a search, in terms that carry over to inputs of other sizes."""
+
+    rival: float
+    """The time that a form had to beat, as a multiple of the plain step's."""
+    level: tuple[bool, int] | None
+    """Whether the best form draws its masks again, and the number of its level."""
+    room: float
+    """As a share of what the budget leaves beside the step's inputs."""
+
+
 class SliceSearch(Generic[T]):
     """Finds forms of `step`. `build` makes a trace from a sliced graph.
 
@@ -70,6 +82,7 @@ class SliceSearch(Generic[T]):
     ) -> None:
         self._step, self._build, self._planner, self._measure = step, build, planner, measure
         self._levels = {redraw: self._all_levels(redraw) for redraw in (True, False)}
+        self._places: dict[int, tuple[bool, int]] = {}
         self._pricer = Pricer(step)
 
     def within(self, limit: int, rival: Plan | None = None) -> Iterator[Form[T]]:
@@ -143,6 +156,40 @@ class SliceSearch(Generic[T]):
     def _quickest(self, pricer: Pricer, limit: int, cost: float) -> Form[T] | None:
         """Return the quickest form that fits, if it takes clearly less time than `cost`.
 
+        What was found for inputs of other sizes is tried first.
+        """
+        plain, spare = self._planner.graph.plain.cost, limit - self._step.graph.resident
+        for outcome, _ in self._outcomes.for_other_sizes():
+            if outcome.level is None and cost <= outcome.rival * plain < math.inf:
+                return None
+            if found := self._repeated(outcome, pricer, limit, CLEARLY_LESS * cost):
+                return found
+        best = self._searched(pricer, limit, cost)
+        level = self._places[id(best.level)] if best else None
+        share = best.room / max(1, spare) if best else 0
+        self._outcomes.add(_Outcome(cost / plain if plain else math.inf, level, share))
+        return best
+
+    def _repeated(
+        self, outcome: _Outcome, pricer: Pricer, limit: int, cost: float
+    ) -> Form[T] | None:
+        """Return the form that was best for other sizes, if it fits and takes less than `cost`."""
+        if outcome.level is None:
+            return None
+        redraw, number = outcome.level
+        if (level := next(islice(self._each_level(redraw), number, None), None)) is None:
+            return None
+        form = self._form(pricer, level, int(outcome.room * (limit - level.resident)))
+        plan = form.planner.within(limit)
+        return form if plan and plan.simulation.cost <= cost else None
+
+    @cached_property
+    def _outcomes(self) -> Findings[_Outcome]:
+        return self._planner.precedents.about(self._step.graph, "slices")
+
+    def _searched(self, pricer: Pricer, limit: int, cost: float) -> Form[T] | None:
+        """Search the levels.
+
         To keep random masks in bits is quicker than to draw them again, if there is room for them.
         """
         graph = self._step.graph
@@ -214,4 +261,6 @@ class SliceSearch(Generic[T]):
     def _each_level(self, redraw: bool) -> Iterator[Graph]:
         """Yield the levels. Each is worked out once, and only if it is asked for."""
         self._levels[redraw], levels = tee(self._levels[redraw])
-        return levels
+        for number, level in enumerate(levels):
+            self._places[id(level)] = redraw, number
+            yield level

@@ -17,7 +17,7 @@ def as_page(report: Figures) -> str:
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
         '<meta name="color-scheme" content="light dark">\n'
-        f"<title>{escape(report.subject or tables.TITLE)}</title>\n</head>\n"
+        f"<title>{escape(report.subject or tables.title(report))}</title>\n</head>\n"
         f'<body style="margin: 1rem">\n{as_fragment(report)}\n</body>\n</html>'
     )
 
@@ -25,14 +25,15 @@ def as_page(report: Figures) -> str:
 def as_fragment(report: Figures) -> str:
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     summary = "".join(
-        f"<dt>{label}</dt><dd>{escape(text)}</dd>" for label, text in tables.summary(report)
+        f"<dt>{label}</dt><dd>{escape(text)}</dd>"
+        for label, text in (*tables.summary(report), *tables.floor(report))
     )
     left = _section(tables.breakdown(report)) + _section(tables.largest_batch(report.largest_batch))
     right = _chart(charts.trade_off(report), dots=True) + _table(tables.curve(report))
     return "\n".join(
         [
             f'<style>\n{style}</style>\n<div class="lowtide">',
-            f"<h1>{tables.TITLE}</h1>\n<dl>{summary}</dl>",
+            f"<h1>{tables.title(report)}</h1>\n<dl>{summary}</dl>",
             _chart(charts.timeline(report), dots=False),
             f'<div class="pair"><div>{left}</div><div>{right}</div></div>',
             _section(tables.layers(report), f'<p class="note">{_LAYERS_NOTE}</p>'),

@@ -7,8 +7,6 @@ from lowtide.budget import format_bytes
 from lowtide.reports.figures import Figures
 from lowtide.reports.parts import MOST_ROWS, LargestBatch, LayerMemory
 
-TITLE = "lowtide plan (estimates; no step was run)"
-
 
 class Table(NamedTuple):
     title: str
@@ -16,6 +14,11 @@ class Table(NamedTuple):
     rows: list[list[str]]
     labels: int = 1
     """How many columns hold words. The others hold figures."""
+
+
+def title(report: Figures) -> str:
+    source = "estimates, except where measured" if report.measured else "estimates; no step was run"
+    return f"lowtide plan ({source})"
 
 
 def summary(report: Figures) -> list[tuple[str, str]]:
@@ -31,7 +34,6 @@ def summary(report: Figures) -> list[tuple[str, str]]:
         ("plain peak", format_bytes(report.plain_peak)),
         ("planned peak", peak),
         ("resident", f"{format_bytes(report.resident)} (weights, optimizer state, batch)"),
-        ("smallest budget", format_bytes(report.minimum)),
         ("extra time", f"{report.extra_time:.0%}"),
         ("recomputed", repeats),
     ]
@@ -40,8 +42,23 @@ def summary(report: Figures) -> list[tuple[str, str]]:
         rows.append(("swapped", f"{moved}, {report.waiting:.2f} s of waiting"))
     if report.microbatch:
         rows.append(("micro-batches", f"of {report.microbatch} rows"))
-    rows += [("opaque loop", text) for text in report.opaque_loops]
-    return rows + [("guessed", guess) for guess in report.guesses]
+    return [*rows, *_measured(report), *(("guessed", guess) for guess in report.guesses)]
+
+
+def floor(report: Figures) -> list[tuple[str, str]]:
+    loops = (("opaque loop", text) for text in report.opaque_loops)
+    return [("smallest budget", format_bytes(report.minimum)), *loops]
+
+
+def _measured(report: Figures) -> list[tuple[str, str]]:
+    measured, rows = report.measured, []
+    if measured and measured.peak:
+        estimate = format_bytes(report.likely_peak or report.peak)
+        rows.append(("measured peak", f"{format_bytes(measured.peak)} (estimate: {estimate})"))
+    if measured and measured.step_seconds:
+        times = f"{measured.step_seconds:.3g} s a step (estimate: {report.step_seconds:.3g} s)"
+        rows.append(("measured time", times))
+    return rows
 
 
 def _device(report: Figures) -> list[tuple[str, str]]:

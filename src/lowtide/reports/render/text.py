@@ -9,17 +9,32 @@ _LAYERS_SHOWN = 10
 
 
 def as_text(report: Figures) -> str:
-    lines = [f"  {label:<17}{text}" for label, text in tables.summary(report)]
+    return "\n\n".join(filter(None, [answer(report), other_budgets(report), other_batches(report)]))
+
+
+def answer(report: Figures) -> str:
+    """Return the part that is about the report's own budget."""
     sections = (
         tables.breakdown(report),
         tables.layers(report, _LAYERS_SHOWN),
         tables.sliced(report, _LAYERS_SHOWN),
         tables.loops(report),
-        tables.curve(report),
-        tables.largest_batch(report.largest_batch),
     )
-    head = "\n".join([tables.TITLE, *lines])
+    head = "\n".join([tables.title(report), *_labelled(tables.summary(report))])
     return "\n\n".join([head, *(aligned(table) for table in sections if table.rows)])
+
+
+def other_budgets(report: Figures) -> str:
+    curve = [aligned(tables.curve(report))] if report.curve else []
+    return "\n\n".join([*curve, "\n".join(_labelled(tables.floor(report)))])
+
+
+def other_batches(report: Figures) -> str:
+    return aligned(tables.largest_batch(report.largest_batch)) if report.largest_batch else ""
+
+
+def _labelled(rows: Sequence[tuple[str, str]]) -> list[str]:
+    return [f"  {label:<17}{text}" for label, text in rows]
 
 
 def aligned(table: tables.Table) -> str:

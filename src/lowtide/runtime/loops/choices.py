@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar, get_args
 
+from lowtide.graph.costs import Rates
 from lowtide.notices import caution
 from lowtide.planning.loop_options import Offer
 from lowtide.planning.loops import Footprint, LoopPlan, least_budget, plan_within
@@ -33,6 +34,8 @@ class Choice:
     """Whether a layer with a fused kernel runs that on stretches, and not its cell on steps."""
     is_deferred: bool = False
     """Whether loops become the framework's own scans, to be planned after differentiation."""
+    rates: Rates | None = None
+    """Those of the step's first trace, with which this one is going to be compared."""
 
 
 @dataclass

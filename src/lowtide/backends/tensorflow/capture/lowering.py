@@ -118,6 +118,8 @@ class Seen:
     shapes: Mapping[Port, tuple[int, ...]] = field(default_factory=dict)
     counts: Mapping[tuple[str, int], Any] = field(default_factory=dict)
     """The whole numbers that a loop was given, by its name and the input's position."""
+    axes: Mapping[str, Any] = field(default_factory=dict)
+    """Those of sums, by name, where they follow from sizes that are open."""
 
 
 @dataclass(frozen=True)
@@ -225,7 +227,7 @@ class _Builder:
         ]
         bases = self._bases(node, inputs, given, made, device)
         constants = [self.constants.get(value) for value in inputs]
-        last = constants[-1] if inputs else None
+        last = self.context.seen.axes.get(node.name, constants[-1] if inputs else None)
         if summary:
             kernel, cost = footprints.Kernel("call", scratch=Scratch(summary.scratch)), summary.cost
             sizes = [max(pair) for pair in zip(sizes, summary.sizes, strict=True)]

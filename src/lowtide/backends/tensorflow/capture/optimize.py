@@ -1,6 +1,6 @@
 """Runs TensorFlow's graph optimiser before planning, so that what is planned is what runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,6 +14,9 @@ from lowtide.backends.tensorflow.graphdef.shapes import is_known
 from lowtide.errors import UnsupportedError
 from lowtide.notices import caution
 
+Sizes = Mapping[str, tuple[int, ...]]
+"""Shapes by the names of a function's inputs."""
+
 _CYCLIC = {"Switch", "Merge", "Enter", "Exit", "NextIteration", "RefSwitch", "VariableV2"}
 
 
@@ -24,11 +27,13 @@ def optimize(
     device: Device,
     fuse: bool,
     xla: bool = False,
+    sizes: Sizes | None = None,
 ) -> tuple[Any, shape_inference.Shapes]:
     """Return the graph folded, pruned, fused and with calls inlined, and each node's output shapes.
 
     Fused kernels are for a CPU: which exist on a GPU is settled at run time, and XLA has none.
     `xla` says that the plain step would be compiled, and so would not pass through Grappler.
+    `sizes` replace the traced shapes of some inputs.
     """
     placeholders = {tensor.op.name: index for index, tensor in enumerate(inputs)}
     meta_graph = shape_inference.meta_graph(graph_def, [*keep, *placeholders])
@@ -38,7 +43,7 @@ def optimize(
         proto.device = proto.device or default
         proto.attr.pop("_class", None)
         if (index := placeholders.get(proto.name)) is not None:
-            described = argument_type(inputs[index])
+            described = argument_type(inputs[index], sizes)
             shape_inference.declare_argument(meta_graph.graph_def, proto, index, *described)
     is_for_xla = xla or private.is_compiling()
     functions = meta_graph.graph_def.library.function
@@ -73,11 +78,34 @@ def optimize(
     return optimized, inferred
 
 
-def argument_type(tensor: tf.Tensor) -> tuple[int, Any, bool]:
+def as_if_sized(
+    graph_def: Any, sizes: Sizes, device: Device
+) -> tuple[shape_inference.Shapes, dict[str, Any]]:
+    """Return the shapes that an optimised graph with open sizes has for inputs of these sizes.
+
+    Also returns the axes that each sum then has, since a gradient works them out from shapes.
+    """
+    meta_graph = shape_inference.meta_graph(graph_def, (proto.name for proto in graph_def.node))
+    for proto in meta_graph.graph_def.node:
+        if proto.name in sizes:
+            proto.attr["shape"].shape.CopyFrom(tf.TensorShape(sizes[proto.name]).as_proto())
+    default = f"/job:localhost/replica:0/task:0{device.name}"
+    config = _config(fuse=False, xla=False)
+    config.graph_options.rewrite_options.optimizers[:] = ["constfold"]
+    folded = private.run_grappler(meta_graph, config, default, _capability(device))
+    meta_graph.graph_def.CopyFrom(folded)
+    constants = {proto.name: proto.attr["value"] for proto in folded.node if proto.op == "Const"}
+    sums = (proto for proto in folded.node if proto.op == "Sum" and proto.input[1] in constants)
+    axes = {proto.name: tf.make_ndarray(constants[proto.input[1]].tensor) for proto in sums}
+    return shape_inference.graph_shapes(meta_graph), axes
+
+
+def argument_type(tensor: tf.Tensor, sizes: Sizes | None = None) -> tuple[int, Any, bool]:
     """Return the dtype and shape proto of a tensor or of its variable, and which it is."""
     dtype, resource = tensor.dtype.as_datatype_enum, tensor.dtype == tf.resource
     behind = private.resource_spec(tensor) if resource else None
-    return *(behind or (dtype, tensor.shape.as_proto())), resource
+    shape = tf.TensorShape((sizes or {}).get(tensor.op.name, tensor.shape))
+    return *(behind or (dtype, shape.as_proto())), resource
 
 
 def _capability(device: Device) -> tuple[int, int]:

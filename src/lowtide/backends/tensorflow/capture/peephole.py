@@ -18,14 +18,21 @@ _HIGHEST_RANK = 5  # of a broadcast that the kernels implement
 _WORTHWHILE_ELEMENTS = 8192
 
 
-def polish(body: Body, shapes: dict[str, list[Dims]], keep: Collection[str], onednn: bool) -> Body:
+def polish(
+    body: Body,
+    shapes: dict[str, list[Dims]],
+    keep: Collection[str],
+    onednn: bool,
+    is_open: bool = False,
+) -> Body:
     """Apply TensorFlow's own small rewrites, each of which saves a copy or keeps accuracy.
 
     `shapes` gains the new nodes. Nodes in `keep` stay even if nothing uses them. `onednn` says
-    whether the plain step runs oneDNN's kernels.
+    whether the plain step runs oneDNN's kernels. If the body `is_open`, `shapes` are only those of
+    one call, and the result holds for others too.
     """
     body = _without_bundles(body, shapes)
-    editor = _Editor(body, shapes, onednn)
+    editor = _Editor(body, shapes, onednn, is_open)
     for node in body.nodes:
         editor.nodes[node.name] = editor.rewrite(node)
     live = needed(editor.nodes, (*keep, *(name for name, _ in body.results)))
@@ -55,8 +62,10 @@ def _without_bundles(body: Body, shapes: dict[str, list[Dims]]) -> Body:
 
 
 class _Editor:
-    def __init__(self, body: Body, shapes: dict[str, list[Dims]], onednn: bool) -> None:
-        self.shapes = shapes
+    def __init__(
+        self, body: Body, shapes: dict[str, list[Dims]], onednn: bool, is_open: bool
+    ) -> None:
+        self.shapes, self.is_open = shapes, is_open
         self.fused_gradients = {
             node.inputs[2] for node in body.nodes if onednn and node.op == "Conv2DBackpropFilter"
         }
@@ -89,7 +98,7 @@ class _Editor:
             return node
         if node.op in _SIGN_ONLY:
             return self._with_mask(node)
-        if len(shape) > _HIGHEST_RANK:
+        if self.is_open or len(shape) > _HIGHEST_RANK:
             return node
         if node.op in ("Tile", "BroadcastTo"):
             source = self._shape(node.inputs[0])

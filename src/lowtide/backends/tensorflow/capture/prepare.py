@@ -10,7 +10,12 @@ import tensorflow as tf
 from lowtide.backends.tensorflow import devices
 from lowtide.backends.tensorflow.capture.calls import purified
 from lowtide.backends.tensorflow.capture.lowering import Argument, Context, Lowered, Seen, lower
-from lowtide.backends.tensorflow.capture.optimize import argument_type, optimize
+from lowtide.backends.tensorflow.capture.optimize import (
+    Sizes,
+    argument_type,
+    as_if_sized,
+    optimize,
+)
 from lowtide.backends.tensorflow.capture.peephole import polish
 from lowtide.backends.tensorflow.capture.replicas import DevicePart, by_device
 from lowtide.backends.tensorflow.graphdef import nodes, shapes
@@ -31,6 +36,23 @@ class Prepared:
     """The functions that they call."""
     rates: Rates
     device: devices.Device
+    is_open: bool = False
+    """Whether its nodes take inputs of other sizes than the graph has."""
+
+
+@dataclass(frozen=True)
+class Optimized:
+    """A traced function after Grappler."""
+
+    concrete: Any
+    inputs: Sequence[tf.Tensor]
+    traced: Any
+    graph_def: Any
+    """As `traced` is before."""
+    inferred: Shapes
+    keep: list[str]
+    device: devices.Device
+    xla: bool
 
 
 def prepare(
@@ -46,23 +68,54 @@ def prepare(
     `inputs` become the arguments. `traced` stands in for the function's own GraphDef. `replicas`
     names the devices of a distribution strategy that the function runs.
     """
+    return lowered_at(optimized(concrete, inputs, traced, xla), {}, replicas=replicas, seen=seen)
+
+
+def optimized(
+    concrete: Any,
+    inputs: Sequence[tf.Tensor],
+    traced: Any = None,
+    xla: bool = False,
+    sizes: Sizes | None = None,
+) -> Optimized:
     traced = traced or concrete.graph.as_graph_def(add_shapes=True)
     device = devices.current()
+    keep = [op.name for op in (*(t.op for t in concrete.outputs), *concrete.graph.control_outputs)]
+    fuse = not (xla or device.gpu)
+    graph_def, inferred = optimize(traced, inputs, keep, device, fuse, xla, sizes)
+    return Optimized(concrete, inputs, traced, graph_def, inferred, keep, device, xla)
+
+
+def lowered_at(
+    step: Optimized,
+    sizes: Sizes,
+    stays_open: bool = False,
+    replicas: Sequence[str] = (),
+    seen: Seen | None = None,
+    speed: Rates | None = None,
+) -> Prepared:
+    """Lower an optimised function, some of whose inputs have `sizes` in place of open ones.
+
+    If it `stays_open`, it was optimised without them, and no node comes to depend on them.
+    """
+    concrete, inputs, traced = step.concrete, step.inputs, step.traced
+    device, xla, keep, inferred = step.device, step.xla, step.keep, step.inferred
+    axes: dict[str, Any] = {}
+    if stays_open:
+        inferred, axes = as_if_sized(step.graph_def, sizes, device)
     results = [nodes.parse_port(tensor.name) for tensor in concrete.outputs]
-    keep = [*(name for name, _ in results), *(op.name for op in concrete.graph.control_outputs)]
-    graph_def, inferred = optimize(traced, inputs, keep, device, not (xla or device.gpu), xla)
     order = [proto.name for proto in traced.node]
-    body = nodes.graph_body(graph_def, [tensor.op.name for tensor in inputs], results, order)
-    library = nodes.library_of(graph_def)
+    body = nodes.graph_body(step.graph_def, [tensor.op.name for tensor in inputs], results, order)
+    library = nodes.library_of(step.graph_def)
     # Bodies as traced still carry their shapes, so sizes are read from those.
     context = Context(
         device,
-        _rates(device, inferred),
+        speed or _rates(device, inferred),
         library | nodes.library_of(traced),
         execution="compiled" if xla else "planned",
-        seen=seen or Seen(),
+        seen=seen or Seen(axes=axes),
     )
-    arguments = {tensor.op.name: _describe(tensor, context) for tensor in inputs}
+    arguments = {tensor.op.name: _describe(tensor, sizes, context) for tensor in inputs}
     sized = {tensor.op.name for tensor in inputs if _is_variable_of_known_shape(tensor)}
     places = list(map(devices.named, replicas)) or [device]
     parts, makers = [DevicePart(body, {})], [0] * len(results)
@@ -91,14 +144,15 @@ def prepare(
         pure, functions = purified(part.body, variables, inferred, library)
         library.update(functions)
         context = replace(context, library={**context.library, **functions})
-        polished = polish(pure, inferred, [*keep, *links], context.device.onednn and not xla)
+        onednn = context.device.onednn and not xla
+        polished = polish(pure, inferred, [*keep, *links], onednn, stays_open)
         better = lower(polished, given, inferred, context)
         graph = replace(simplify(better.graph), original=original, guesses=original.guesses)
         return replace(better, graph=graph)
 
     first, *peers = map(lowered, parts, (replace(context, device=place) for place in places))
     first = replace(first, graph=replace(first.graph, peers=tuple(peer.graph for peer in peers)))
-    return Prepared([first, *peers], makers, library, context.rates, device)
+    return Prepared([first, *peers], makers, library, context.rates, device, stays_open)
 
 
 def _is_off_the_gpu(home: str, device: devices.Device) -> bool:
@@ -125,8 +179,8 @@ def _rates(device: devices.Device, inferred: Shapes) -> Rates:
     return rates.for_step(device, max(counts, default=0), sum(counts))
 
 
-def _describe(tensor: tf.Tensor, context: Context) -> Argument:
-    dtype, shape, resource = argument_type(tensor)
+def _describe(tensor: tf.Tensor, sizes: Sizes, context: Context) -> Argument:
+    dtype, shape, resource = argument_type(tensor, sizes)
     dims = context.seen.shapes.get((tensor.op.name, 0), shapes.dims_of(shape))
     if not shapes.is_known(dims):
         context.guesses.append(f"the size of {tensor.op.name} (its unknown axes count as 1)")

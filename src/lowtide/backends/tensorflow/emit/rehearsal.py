@@ -36,14 +36,14 @@ def rehearse(prepared: Prepared, inputs: Sequence[tf.Tensor], rehearsal: Rehears
     operation that would change state, and all that needs its results or further arguments.
     """
     lowered, library = prepared.parts[0], prepared.library
-    has_loose_sizes = _has_loose_sizes(lowered)
-    if not (has_loose_sizes or lowered.counts):
+    is_loose = has_loose_sizes(lowered)
+    if not (is_loose or lowered.counts):
         return None
     if rehearsal.may_slice:
         lowered = _sliced_if_smaller(prepared)
     graph, assembler = lowered.graph, Assembler(library)
     reached = _harmless(lowered, library, missing=lowered.arguments[len(inputs) :])
-    wanted = (reached & lowered.inexact).difference(graph.inputs) if has_loose_sizes else set()
+    wanted = (reached & lowered.inexact).difference(graph.inputs) if is_loose else set()
     counts = {key: value for key, value in lowered.counts.items() if value in reached}
     if not ((wanted or counts) and rehearsal.may_run(_without_guesses(lowered))):
         return None
@@ -90,7 +90,7 @@ def _without_guesses(lowered: Lowered) -> Graph:
     return replace(lowered.graph, values=tuple(values))
 
 
-def _has_loose_sizes(lowered: Lowered) -> bool:
+def has_loose_sizes(lowered: Lowered) -> bool:
     """Whether an unknown size starts at an operation for which the estimate may be far off."""
     return any(
         lowered.inexact.isdisjoint(op.inputs)

@@ -11,7 +11,8 @@ import tensorflow as tf
 from lowtide.backends import protocol
 from lowtide.backends.protocol import Program, Rehearsal
 from lowtide.backends.tensorflow import private
-from lowtide.backends.tensorflow.capture.prepare import Prepared, prepare
+from lowtide.backends.tensorflow.capture.lowering import Seen
+from lowtide.backends.tensorflow.capture.prepare import Prepared, lowered_at, optimized
 from lowtide.backends.tensorflow.emit.emitter import Emitter
 from lowtide.backends.tensorflow.emit.rehearsal import rehearse
 from lowtide.backends.tensorflow.emit.slices import kit_scratch, with_slices
@@ -24,6 +25,7 @@ from lowtide.errors import UnsupportedError
 from lowtide.graph import Graph
 from lowtide.planning.ladder import Plan
 from lowtide.planning.slicing.pricing import Sliceable
+from lowtide.runtime.loops import choices
 from lowtide.runtime.savepoints import saved
 
 _Other = TypeVar("_Other", bound="Trace")
@@ -48,7 +50,7 @@ class Trace(protocol.Trace):
     xla = False
     _shared: tuple[str, ...] = (
         *("concrete", "_repeatable", "_replicas", "_traced"),
-        *("_arguments", "_results", "_effects", "_prepared"),
+        *("_arguments", "_results", "_effects", "_given_rates", "_prepared"),
     )
 
     def __init__(self, concrete: Any, repeatable: bool, replicas: Sequence[str] = ()) -> None:
@@ -58,6 +60,8 @@ class Trace(protocol.Trace):
         self._arguments = [tensor.op.name for tensor in concrete.inputs]
         self._results = [nodes.parse_port(tensor.name) for tensor in concrete.outputs]
         self._effects = [op.name for op in concrete.graph.control_outputs]
+        loops = choices.current()
+        self._given_rates = loops.choice.rates if loops else None
         if repeatable:
             functions.seed_all(self._traced)
 
@@ -65,11 +69,19 @@ class Trace(protocol.Trace):
     def graph(self) -> Graph:
         return self._prepared.parts[0].graph
 
+    @property
+    def graph_def(self) -> Any:
+        return self._traced
+
+    @property
+    def is_distributed(self) -> bool:
+        return bool(self._replicas)
+
     def learn_sizes(self, tensors: Sequence[tf.Tensor], rehearsal: Rehearsal) -> None:
         if self.xla or self._replicas:  # XLA pads sizes to a bound
             return
         if seen := rehearse(self._prepared, _inputs(self.concrete, tensors), rehearsal):
-            self._prepared = prepare(self.concrete, self.concrete.inputs, self._traced, seen=seen)
+            self._prepared = self._prepare(seen)
 
     def savepoint(self, tensors: Sequence[tf.Tensor]) -> Callable[[], bool]:
         body = nodes.graph_body(self._traced, self._arguments, self._results)
@@ -119,24 +131,29 @@ class Trace(protocol.Trace):
         return self._program(assembler.finish(stream, optimize=False))
 
     def sliceable(self) -> Sliceable | None:
-        if self._replicas:
+        if self._replicas or self._prepared.is_open:  # a loop's slices have fixed sizes
             return None
         graph, rates = self._prepared.parts[0].graph, self._prepared.rates
         return Sliceable(graph, rates, self._fused, kit_scratch=kit_scratch)
 
     def sliced(self, graph: Graph) -> "Trace":
-        trace, prepared = self._as(type(self)), self._prepared
+        prepared = self._prepared
         lowered = with_slices(prepared.parts[0], graph, prepared.library, self.xla)
-        trace._prepared = replace(prepared, parts=[lowered])
+        return self.with_graph(replace(prepared, parts=[lowered]))
+
+    def with_graph(self, prepared: Prepared) -> "Trace":
+        """Return this trace with another form of its graph."""
+        trace = self._as(type(self), without="_prepared")
+        trace._prepared = prepared
         return trace
 
     def _fused(self, graph: Graph) -> Graph:
         return graph
 
-    def _as(self, kind: type[_Other]) -> _Other:
+    def _as(self, kind: type[_Other], without: str = "") -> _Other:
         """Return a trace of another kind, which shares what does not depend on a plan."""
         other = object.__new__(kind)
-        vars(other).update({name: getattr(self, name) for name in self._shared})
+        vars(other).update({name: getattr(self, name) for name in self._shared if name != without})
         return other
 
     def _follow(self, emitter: Emitter, plan: Plan, limit: int) -> None:
@@ -145,7 +162,11 @@ class Trace(protocol.Trace):
 
     @cached_property
     def _prepared(self) -> Prepared:
-        return prepare(self.concrete, self.concrete.inputs, self._traced, self.xla, self._replicas)
+        return self._prepare(None)
+
+    def _prepare(self, seen: Seen | None) -> Prepared:
+        step = optimized(self.concrete, self.concrete.inputs, self._traced, self.xla)
+        return lowered_at(step, {}, replicas=self._replicas, seen=seen, speed=self._given_rates)
 
     def _program(self, function: private.Function) -> Program:
         concrete = self.concrete

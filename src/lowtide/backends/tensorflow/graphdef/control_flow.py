@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -62,15 +62,25 @@ class Summary:
 Runner = Callable[[str, Sequence[Any]], Outcome]
 
 
+class Effort(NamedTuple):
+    """What takes a call's time, in terms that hold at any rates."""
+
+    flops: float
+    traffic: float
+    """Bytes whose moving takes as long as all its other work."""
+    waiting: float = 0.0
+    """Seconds."""
+
+
 def declare(
-    call: tf.Operation, seconds: float, scratch: int, held: int, piece: int, loop: Trips
+    call: tf.Operation, effort: Effort, scratch: int, held: int, piece: int, loop: Trips
 ) -> None:
     """Give a call figures of its own. `held` bytes live as long as the handle that it returns.
 
     No allocation in those or in its scratch exceeds `piece` bytes. With 0, each is one allocation.
     """
     numbers = [scratch, held, piece, *(int(each or 0) for each in loop)]
-    figures = tf.compat.v1.AttrValue(list={"f": [seconds], "i": numbers})
+    figures = tf.compat.v1.AttrValue(list={"f": list(effort), "i": numbers})
     private.set_attribute(call, _DECLARED, figures)
 
 
@@ -88,7 +98,8 @@ def summarize(
     """
     attributes = node.proto.attr
     if is_declared(node):
-        (seconds,) = attributes[_DECLARED].list.f
+        flops, traffic, waiting = attributes[_DECLARED].list.f
+        seconds = context.rates.seconds(flops, traffic) + waiting
         scratch, held, piece, length, repeated, number, is_backward = attributes[_DECLARED].list.i
         sizes = [held if dtype == RESOURCE else 0 for dtype in attributes["Tout"].list.type]
         unknown: list[Any] = [None] * len(sizes)

@@ -40,6 +40,8 @@ def shared_inputs(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec]) -
     """Find the input whose memory each output shares. None if no output shares any."""
     if node.op in ALIASES:
         return [0]
+    if node.op == "Sum" and inputs[0].elements == outputs[0].elements > 1:
+        return [0]  # with open sizes, a gradient sums over the axes that were broadcast, or none
     if node.op == "IdentityN":
         return list(range(len(outputs)))
     if kind_of(node.op) == "slice":

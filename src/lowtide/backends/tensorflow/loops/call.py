@@ -213,17 +213,22 @@ class LoopCall:
         plan, found = self._chosen
         length, footprint = int(tf.get_static_value(self._length)), found.footprint
         if forward:
-            seconds, scratch = length * found.forward_seconds, footprint.working + found.listed
+            runs, reversals, scratch = length, 0, footprint.working + found.listed
         else:
-            seconds = (plan.runs - length) * found.forward_seconds + length * found.backward_seconds
+            runs, reversals = plan.runs - length, length
             scratch = plan.peak - plan.held - footprint.visible
+        effort = control_flow.Effort(
+            flops=runs * found.forward.flops + reversals * found.backward.flops,
+            traffic=runs * found.forward.traffic + reversals * found.backward.traffic,
+        )
         scratch -= found.rounding  # an enclosing plan allows for that itself
         if self._loop.swap and devices.current().gpu:
             writes, reads = _transfers(plan, forward)
-            seconds += blocking_seconds(self._loop.swap, footprint.snapshot, writes, reads)
+            waiting = blocking_seconds(self._loop.swap, footprint.snapshot, writes, reads)
+            effort = effort._replace(waiting=waiting)
         held = plan.held if forward else 0
         trips = Trips(length, plan.runs - length, self._loop.number, is_backward=not forward)
-        control_flow.declare(call, seconds, scratch, held, self._piece(found), trips)
+        control_flow.declare(call, effort, scratch, held, self._piece(found), trips)
         step = self._step
         is_pure = all(changes_only_variables(step.nodes[n], step.library) for n in step.effects)
         if forward and is_pure and not self._loop.swap:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from lowtide.backends.tensorflow.capture.lowering import Argument, Context, lower
 from lowtide.backends.tensorflow.devices import Device
+from lowtide.backends.tensorflow.graphdef.control_flow import Effort
 from lowtide.backends.tensorflow.graphdef.nodes import Body
 from lowtide.backends.tensorflow.graphdef.shape_inference import inferred_shapes
 from lowtide.backends.tensorflow.graphdef.shapes import Spec
@@ -12,6 +13,8 @@ from lowtide.backends.tensorflow.kernels import rates
 from lowtide.backends.tensorflow.loops.body import Slot
 from lowtide.backends.tensorflow.loops.programs import LoopPrograms
 from lowtide.backends.tensorflow.loops.stores import is_filled_in_place
+from lowtide.graph import Op
+from lowtide.graph.costs import Rates
 from lowtide.planning.loops import Footprint
 from lowtide.planning.ordering import simulate_plain
 
@@ -22,7 +25,7 @@ _BOOKKEEPING = 256  # bytes for each tensor in a list
 
 @dataclass(frozen=True)
 class LoopCosts:
-    """A loop's memory, and the time of one step."""
+    """A loop's memory, and the effort of one step."""
 
     footprint: Footprint
     listed: int
@@ -31,8 +34,8 @@ class LoopCosts:
     """What the footprint allows for a pool's rounding of the loop's results and gradients."""
     largest: int
     """Bytes in the largest tensor or scratch of a step."""
-    forward_seconds: float
-    backward_seconds: float
+    forward: Effort
+    backward: Effort
 
 
 def figures(
@@ -95,13 +98,19 @@ def figures(
         one_step=one_step + taped,
         operations=len(graph.ops),
     )
-    forward = sum(op.cost for op in graph.ops if op.name in step.forward)
     largest = max([copied, *(max(op.scratch, graph.bytes_made(op.outputs)) for op in graph.ops)])
     return LoopCosts(
         footprint,
         listed=in_lists(ys),
         rounding=0 if programs.layout.is_compiled else rounding,
         largest=largest,
-        forward_seconds=forward,
-        backward_seconds=graph.cost - forward,
+        forward=_effort([op for op in graph.ops if op.name in step.forward], context.rates),
+        backward=_effort([op for op in graph.ops if op.name not in step.forward], context.rates),
     )
+
+
+def _effort(ops: Sequence[Op], speed: Rates) -> Effort:
+    """Undo the rates that priced operations, since the enclosing step may have measured others."""
+    products = sum(op.work.flops / speed.by_dtype.get(op.work.dtype, speed.flops) for op in ops)
+    others = sum(op.cost for op in ops) - products
+    return Effort(products * speed.flops, others * speed.bandwidth)

@@ -1,0 +1,135 @@
+"""Serves calls that differ only in their sizes from one trace and a few plans.
+
+A *family* is a trace that leaves open the sizes which have varied. Where a backend's programs take
+any size, a plan is made for sizes that are rounded up, and smaller calls run it as they are: no
+tensor is padded, and none is larger than was planned for.
+"""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+from lowtide.backends.protocol import OpenTrace, Shapes, Trace
+from lowtide.budget import Budget
+from lowtide.planning.planner import Planner
+from lowtide.transforms.candidates import Search, as_traced
+from lowtide.transforms.decision import Decision
+from lowtide.transforms.plans import Entry, opened
+
+_FEW_BATCH_SIZES = 2
+_MOST_EXTRA_TIME = 0.5
+_MOST_LARGER = 1.5  # a plan for sizes that are more times larger repeats needlessly
+
+
+@dataclass
+class Family:
+    shapes: Shapes
+    trace: OpenTrace | None
+    """None if the function needs to know those sizes."""
+    has_loops: bool = False
+    """Whether a budget reaches loops in it, which takes a trace for each choice."""
+    shared: dict[Shapes, Entry] = field(default_factory=dict)
+    """Programs that take any sizes up to those that they were planned for."""
+    too_large: dict[Shapes, float] = field(default_factory=dict)
+    """Sizes that have got no such program, each with the budget at the time."""
+    is_sharing: bool = True
+    """False once the backend has given no such program for the sizes of a real call."""
+
+    def covers(self, shapes: Shapes) -> bool:
+        return all(own in (None, size) for own, size in _side_by_side(self.shapes, shapes))
+
+    def entry_for(self, shapes: Shapes, reserve: int) -> Entry | None:
+        """Return the nearest program that serves these sizes, with a safety net of its own."""
+        serving = {
+            sizes: entry
+            for sizes, entry in self.shared.items()
+            if _is_within(shapes, sizes) and entry.reserve >= reserve
+            if entry.is_plain or _growth(shapes, sizes) <= _MOST_LARGER
+        }
+        if not serving:
+            return None
+        entry = serving[min(serving, key=lambda sizes: _growth(shapes, sizes))]
+        return replace(entry, watch=entry.watch and entry.watch.anew())
+
+    def decide(self, search: Search, shapes: Shapes) -> tuple[Shapes, Decision] | None:
+        """Plan a program that serves these sizes, and if it can, those up to the next round ones.
+
+        None if they need a plan of their own, which may have slices.
+        """
+        has_no_limit_yet = search.seeks_least and not search.granted
+        if self.trace is None or not self.is_sharing or has_no_limit_yet:
+            return None
+        up_to = cache(self.trace.up_to)
+        if search.options.budget.kind in ("share", "min"):
+            # It is about this call's sizes, and not those of a larger one.
+            if (own := up_to(shapes)) is None:
+                self.is_sharing = False
+                return None
+            limit = search.limit(own.graph.resident, lambda: Planner(own.graph).plain_peak)
+            budget = Budget("bytes", limit + search.options.reserve if limit else search.granted)
+            search = replace(search, options=replace(search.options, budget=budget))
+        amount = search.options.budget.amount
+        for sizes in dict.fromkeys([self._rounded(shapes), shapes]):
+            if any(amount <= at and _is_within(s, sizes) for s, at in self.too_large.items()):
+                continue
+            if (trace := up_to(sizes)) is None:
+                self.is_sharing = sizes != shapes
+            elif decision := _whole_and_quick(search, trace):
+                return sizes, decision
+            self.too_large[sizes] = amount
+        return None
+
+    def _rounded(self, shapes: Any) -> Shapes:
+        """Round up the open sizes. A first axis, which is usually the batch, has to grow first."""
+
+        def rounded(place: int, axis: int) -> int:
+            size: int = shapes[place][axis]
+            if self.shapes[place][axis] is not None:
+                return size
+            most = max((sizes[place][axis] or 0 for sizes in self.shared), default=size)
+            return min(_round_up(size), most) if axis == 0 and size <= most else _round_up(size)
+
+        return tuple(
+            tuple(rounded(place, axis) for axis in range(len(shape)))
+            for place, shape in enumerate(shapes)
+        )
+
+
+def shapes_to_open(met: Collection[Shapes], declared: Shapes | None) -> Shapes | None:
+    """Return the shapes for a family of those that were met, if it is time to trace one.
+
+    It is not while only a batch size varies, and has had two values. The second is usually that of
+    a last batch, and a trace with all its sizes gives the better plan.
+    """
+    shapes = opened([*met, declared] if declared else met)
+    has_open_length = any(None in shape[1:] for shape in shapes)
+    return shapes if has_open_length or len(met) > _FEW_BATCH_SIZES else None
+
+
+def _whole_and_quick(search: Search, trace: Trace) -> Decision | None:
+    """Decide on a trace as it is, unless that fails or takes so long that slices may be quicker."""
+    decision = as_traced(search, trace)
+    is_slow = decision and search.options.split and decision.extra_time > _MOST_EXTRA_TIME
+    return None if is_slow else decision
+
+
+def _round_up(size: int) -> int:
+    """Return the next of 4, 6, 8, 12, 16, 24 and so on, which are the sizes that people choose."""
+    step = 2 ** max(0, size.bit_length() - 2)
+    return -(-size // step) * step
+
+
+def _side_by_side(first: Shapes, second: Shapes) -> Iterator[tuple[Any, Any]]:
+    for one, other in zip(first, second, strict=True):
+        yield from zip(one, other, strict=True)
+
+
+def _is_within(small: Shapes, large: Shapes) -> bool:
+    return all(size <= bound for size, bound in _side_by_side(small, large))
+
+
+def _growth(small: Any, large: Any) -> float:
+    pairs = zip(small, large, strict=True)
+    return max((math.prod(new) / max(1, math.prod(old)) for old, new in pairs), default=1.0)
