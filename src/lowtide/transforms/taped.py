@@ -31,19 +31,21 @@ from lowtide.reports.status import (
     warn_of_guesses,
     warn_of_idle_requests,
 )
-from lowtide.runtime.loops.choices import Choice, traced_with
+from lowtide.runtime.loops.choices import Choice, current, traced_with
 from lowtide.transforms import loop_search
 from lowtide.transforms.decision import check_swap_room, on_the_card, planner_for
 from lowtide.transforms.fitting import plan_within, smallest_plan
 from lowtide.transforms.floors import estimated_slicing
 from lowtide.transforms.ledger import Holding, Ledger
 from lowtide.transforms.loop_search import Attempt
+from lowtide.transforms.open_calls import OpenCalls
 from lowtide.transforms.options import Options
-from lowtide.transforms.plans import Plans
+from lowtide.transforms.plans import CAPACITY, Plans
 from lowtide.transforms.rehearsals import rehearsal_for
 from lowtide.transforms.rounds import room_for_calls, too_many_rounds
 
 _MANY_TRACES = 8
+_FILLED_WEIGHT = 1 / 16  # of a plan that is quick to make again, among those that are kept
 _HEADROOM = 0.85  # a replacement plan leaves room, or each further call would need another
 _PLAN_AMONG_ROUNDS = 1 / 8  # of the room; the rest is for the inputs of a loop of unknown length
 
@@ -94,6 +96,7 @@ class TapedCalls:
     def __init__(self, backend: Backend, tapes: Tapes, options: Options, whole: bool) -> None:
         self._backend, self._tapes, self._options, self._whole = backend, tapes, options, whole
         self.plans: Plans[_TracedCall] = Plans()
+        self._open = OpenCalls(backend.varying_tapes)
         self._ledgers: weakref.WeakValueDictionary[Any, Ledger] = weakref.WeakValueDictionary()
         self._warn = Warner()
         self._granted = self._traces = 0
@@ -222,27 +225,49 @@ class TapedCalls:
         traced = self.plans.get(call)
         if least or traced is None or not traced.joint.serves():
             plain_peak = traced.planner.plain_peak if least and traced else None
-            traced = self._trace(fn, call, least, plain_peak)
-            joint = traced.joint
-            if joint.reusable:
-                self.plans.add(call, traced)
-            warn_of_guesses(self._warn, joint.graph)
-            if not call.symbolic:
-                self._traces += 1
-            if self._traces > _MANY_TRACES * max(1, self.plans.shapes_met()):
-                self._warn(
-                    "retraced",
-                    "this call is traced and planned again and again, because a Python value "
-                    "that it depends on keeps changing. Keep numbers that change in a "
-                    "non-trainable variable, and pass tensors in as arguments.",
-                )
+            is_new_shape = traced is None and bool(self.plans.related(call))
+            filled = self._open.at(call)
+            traced = self._trace(fn, call, filled, least, plain_peak)
+            if traced.joint.reusable:
+                self.plans.add(call, traced, _FILLED_WEIGHT if filled else 1)
+            warn_of_guesses(self._warn, traced.joint.graph)
+            if not (call.symbolic or filled):
+                self._count_trace(is_new_shape)
         return traced
 
-    def _trace(self, fn: Traceable, call: Call, least: bool, plain_peak: int | None) -> _TracedCall:
-        """Trace a call, with such loops and such slices that one call fits, or needs `least`."""
+    def _count_trace(self, is_new_shape: bool) -> None:
+        """Warn if the user's Python is traced so often that training is slow."""
+        if not is_new_shape:
+            self._traces += 1
+        if self._traces > _MANY_TRACES * max(1, self.plans.shapes_met()):
+            self._warn(
+                "retraced",
+                "this call is traced and planned again and again, because a Python value "
+                "that it depends on keeps changing. Keep numbers that change in a "
+                "non-trainable variable, and pass tensors in as arguments.",
+            )
+        elif is_new_shape and self.plans.evicted:
+            self._warn(
+                "shapes",
+                f"this call is traced anew for each shape, and only {CAPACITY} of those are kept. "
+                "Pad inputs to a few lengths.",
+            )
+
+    def _trace(
+        self,
+        fn: Traceable,
+        call: Call,
+        filled: JointTrace | None,
+        least: bool,
+        plain_peak: int | None,
+    ) -> _TracedCall:
+        """Trace a call, with such loops and such slices that one call fits, or needs `least`.
+
+        `filled` is its trace, if one with open sizes has given that.
+        """
 
         def trace() -> _TracedCall:
-            return self._with_planner(self._trace_joint(fn, call))
+            return self._with_planner(filled or self._trace_joint(fn, call))
 
         def attempt(choice: Choice) -> Attempt[_TracedCall]:
             nonlocal plain_peak
@@ -271,7 +296,10 @@ class TapedCalls:
         return _TracedCall(form.trace, form.planner, traced.slicing)
 
     def _trace_joint(self, fn: Traceable, call: Call) -> JointTrace:
-        return self._tapes.trace_joint(fn, call, rehearsal_for(self._backend, self._options))
+        joint = self._tapes.trace_joint(fn, call, rehearsal_for(self._backend, self._options))
+        if not ((loops := current()) and loops.exist):  # their plans are fixed as they are traced
+            self._open.note_miss(fn, call, joint)
+        return joint
 
     def _make_room(
         self, traced: _TracedCall, ledger: Ledger, inputs: dict[int, int], pending: _Pending | None

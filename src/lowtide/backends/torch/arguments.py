@@ -42,7 +42,13 @@ def bind(args: tuple[Any, ...], kwargs: dict[str, Any], donate: Sequence[int] = 
         return structure.unflatten(outline, filled)
 
     kind = outline, tuple(keys), tuple(key_of(each) or _kind(each) for each in tensors), settings()
-    return Call(kind, tuple(tuple(tensor.shape) for tensor in tensors), tensors, rebuild)
+    return Call(kind, sizes_of(tensors), tensors, rebuild)
+
+
+def sizes_of(tensors: Sequence[torch.Tensor]) -> tuple[tuple[int, ...], ...]:
+    """List the shapes, and then any unusual strides, which vary with them in `batch[:, :-1]`."""
+    strides = (each.stride() for each in tensors if not _has_usual_strides(each))
+    return (*(tuple(each.shape) for each in tensors), *strides)
 
 
 def stand_in(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -73,7 +79,7 @@ def settings() -> Hashable:
 def key_of(value: Any) -> Hashable:
     """Return what a trace takes from one of PyTorch's objects. None for any other."""
     if isinstance(value, torch.nn.Parameter | torch.nn.UninitializedBuffer):
-        shape = None if torch.nn.parameter.is_lazy(value) else (value.shape, _kind(value))
+        shape = None if torch.nn.parameter.is_lazy(value) else (sizes_of([value]), _kind(value))
         return ByIdentity(value), shape
     if isinstance(value, torch.optim.Optimizer):
         return ByIdentity(value), *(key_of(each) or ByIdentity(each) for each in updated_by(value))
@@ -107,16 +113,13 @@ def _held(static: Any) -> Any:
     return static.target() if isinstance(static, ByIdentity) else static
 
 
+def _has_usual_strides(tensor: torch.Tensor) -> bool:
+    return tensor.layout != torch.strided or tensor.is_contiguous()
+
+
 def _kind(tensor: torch.Tensor) -> Hashable:
-    is_usual = tensor.layout != torch.strided or tensor.is_contiguous()
     flags: Hashable = tensor.requires_grad
     if tensor.requires_grad and tensor.is_leaf:
         flags = tensor.grad is None, private.has_hooks(tensor)
-    return (
-        type(tensor),
-        tensor.dtype,
-        tensor.device,
-        tensor.layout,
-        flags,
-        is_usual or tensor.stride(),
-    )
+    layout = tensor.layout, _has_usual_strides(tensor)
+    return type(tensor), tensor.dtype, tensor.device, layout, flags

@@ -36,9 +36,12 @@ def fake_mode(environment: Any = None) -> Any:
 
     It refuses real tensors, so that a fake which has got out of a trace cannot spread silently.
     """
-    return fake_tensor.FakeTensorMode(
+    mode = fake_tensor.FakeTensorMode(
         allow_non_fake_inputs=False, allow_fallback_kernels=False, shape_env=environment
     )
+    if environment is not None:
+        mode.cache_enabled = False  # to rebuild a symbolic result takes longer than to find it
+    return mode
 
 
 def fake_tensor_with(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Any:

@@ -7,9 +7,9 @@ So an open trace is kept only if it gives for its example just what an ordinary 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from lowtide.backends.protocol import Call, JointTrace, Traceable
+from lowtide.backends.protocol import Call, JointTrace, Shapes, Traceable
 from lowtide.backends.torch import compiling, private, steps
 from lowtide.backends.torch.capture.sizes import OpenSizes
 from lowtide.backends.torch.tape import joint
@@ -25,13 +25,15 @@ Traced = TypeVar("Traced")
 class _Open(Generic[Traced]):
     sizes: OpenSizes
     filled: Callable[[Call, Filling], Traced | None]
-    shares_programs: ClassVar[bool] = False
 
     def at(self, call: Call) -> Traced | None:
         with suppress(LowtideError):  # an ordinary trace will say what is wrong
             filling = self.sizes.filling(call)
             return self.filled(call, filling) if filling else None
         return None
+
+    def up_to(self, shapes: Shapes) -> None:
+        """Return None, since a program has its sizes in its kernels' arguments."""
 
 
 def trace(fn: Callable[..., Any], call: Call, xla: bool) -> _Open[StepTrace] | None:

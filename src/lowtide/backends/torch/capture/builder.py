@@ -132,7 +132,8 @@ class Builder:
             [step for step, size in zip(steps, self.values[value].shape, strict=True) if size > 1]
             for value, steps in self._strides.items()
         ]
-        return [*self.ops, *self.values, *strides, *map(fingerprint, self._kernels)]
+        literals = [x.tolist() for each in self._kernels for x in each.args if torch.is_tensor(x)]
+        return [*self.ops, *self.values, *strides, *literals, *map(fingerprint, self._kernels)]
 
     def graph(
         self, inputs: Sequence[int], outputs: Sequence[int], effects: Collection[int]

@@ -20,7 +20,7 @@ from lowtide.backends.torch.capture.draws import Draws
 from lowtide.backends.torch.capture.leaves import Leaves
 from lowtide.backends.torch.capture.optimizers import Optimizers
 from lowtide.backends.torch.capture.scopes import Scopes
-from lowtide.backends.torch.capture.sizes import OpenSizes, same
+from lowtide.backends.torch.capture.sizes import Literal, OpenSizes, same
 from lowtide.backends.torch.kernels import table
 from lowtide.backends.torch.kernels.axes import axes_of
 from lowtide.backends.torch.kernels.kernel import Kernel, Write, with_slots
@@ -44,7 +44,7 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
     def __init__(self, tensors: Sequence[torch.Tensor], sizes: OpenSizes | None = None) -> None:
         super().__init__()
         self.sizes = sizes
-        self.builder = Builder(devices.device_of(tensors), sizes.stencils if sizes else None)
+        self.builder = Builder(devices.device_of(tensors), sizes.conditions.stencils if sizes else None)
         self.aliases, self.scopes = Aliases(self.builder), Scopes()
         self.captured: dict[int, torch.Tensor] = {}
         """By their inputs, the real tensors that the step has reached by itself."""
@@ -59,16 +59,17 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         self._fills: dict[int, Kernel] = {}
         """By a value whose elements are all the same, what makes one of them."""
 
-    def add_input(self, like: torch.Tensor, shape: Any = None) -> tuple[int, torch.Tensor]:
+    def add_input(self, like: torch.Tensor, layout: Any = None) -> tuple[int, torch.Tensor]:
         """Add an input that a real tensor stands for, and return it with a fake that does too."""
         if not (private.is_plain(like) or isinstance(like, FakeTensor)):  # as in a loop's step
             raise NotImplementedError(f"it uses a {type(like).__name__} that is no dense array")
         with private.modes_paused(), self._fake_mode:
             options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
-            if shape is not None and like.is_contiguous():
+            shape, strides = layout or (like.shape, traced_strides(like))
+            if strides is None:
                 fake = torch.empty(shape, **options)
             else:
-                fake = torch.empty_strided(shape or like.shape, traced_strides(like), **options)
+                fake = torch.empty_strided(shape, strides, **options)
         value = self.builder.input(fake)
         alias = Alias(value, input=value)
         self.aliases.bind(fake, alias)
@@ -90,6 +91,21 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         value = self.value_of(self._record(aten.clone.default, (tensor,), {}))
         self.copied_from[value] = self.value_of(tensor)
         return value
+
+    def literal(self, real: torch.Tensor, sizes: Any = None) -> torch.Tensor:
+        """Record `torch.tensor(numbers)`, which gives a new tensor at each step.
+
+        If it is made from open `sizes`, `real` is only an example, whose values must not show.
+        """
+        self.builder.scope, self.builder.is_backward = self.scopes.current()
+        with private.modes_paused():
+            source = real.detach().clone() if sizes is None else Literal(sizes, real)
+            with self._fake_mode:
+                layout = rewrites.Layout.of(real)
+                fake = aten.lift_fresh.default(real) if sizes is None else layout.empty(layout.shape)
+        kernel = Kernel(torch.clone, (source,))
+        self.builder.add("tensor", kernel, (), [self._own(fake)], kind="copy")
+        return fake.requires_grad_(real.requires_grad)
 
     def forget(self, tensors: Sequence[torch.Tensor]) -> None:
         """Let go of the call's own tensors, which later calls replace."""
@@ -135,7 +151,7 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
 
     def _record(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator is aten.lift_fresh.default:
-            return self._literal(args[0])
+            return self.literal(args[0])
         if rewrites.is_dropout_draw(operator, args):
             return self._record(aten.copy_.default, (args[0], self._mask(*args, **kwargs)), {})
         if operator is aten.copy_.default and self._is_replaced_by(*args[:2]):
@@ -190,13 +206,6 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         value = self.builder.value(tensor, extra=extra)
         self.aliases.bind(tensor, Alias(value))
         return value
-
-    def _literal(self, real: torch.Tensor) -> torch.Tensor:
-        """Record `torch.tensor(numbers)`, which gives a new tensor at each step."""
-        with self._fake_mode:
-            fake = aten.lift_fresh.default(real)
-        self.builder.add("tensor", Kernel(real.clone().clone), (), [self._own(fake)], kind="copy")
-        return fake
 
     def _mask(self, like: torch.Tensor, chance: Any = 0.5, generator: Any = None) -> torch.Tensor:
         """Record dropout's draw as one of booleans, which take a quarter of the memory to keep."""

@@ -105,7 +105,8 @@ def _is_worth_splitting(x: Any, weight: Any, bias: Any, *rest: Any) -> bool:
     is_training, dtypes = rest[2], {getattr(each, "dtype", None) for each in (x, weight, bias)}
     is_dense = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
     is_usual = is_dense and dtypes in ({torch.float32}, {torch.float64})
-    return is_training and is_usual and devices.is_host(x.device) and x.nbytes >= SMALLEST_BYTES
+    size = x.numel() * x.element_size()
+    return is_training and is_usual and devices.is_host(x.device) and size >= SMALLEST_BYTES
 
 
 def _batch_norm(

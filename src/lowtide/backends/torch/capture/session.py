@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from lowtide import structure
 from lowtide.backends.torch import compiling, private
 from lowtide.backends.torch.capture.leaves import Leaf
 from lowtide.backends.torch.capture.recorder import Recorder
@@ -46,6 +47,8 @@ def recording(recorder: Recorder, keeps_leaves: bool = False) -> Iterator[list[t
         (torch.Tensor, "requires_grad_", partial(_set_flag, recorder)),
         *recorder.optimizers.hooks(),
     ]
+    if recorder.sizes:
+        hooks += [(torch, name, partial(_from_data, recorder)) for name in ("tensor", "as_tensor")]
     try:
         with ExitStack() as stack:
             stack.callback(lambda: pairs.extend(recorder.leaves.restore()))
@@ -89,14 +92,14 @@ def symbols_for(
     recorder: Recorder, tensors: Sequence[torch.Tensor], stays: Callable[[torch.Tensor], bool]
 ) -> list[torch.Tensor]:
     """Make the tensors inputs, and return what the code is to see: a fake, unless one `stays`."""
-    shapes = recorder.sizes.shapes if recorder.sizes else [None] * len(tensors)
+    layouts = recorder.sizes.layouts if recorder.sizes else [None] * len(tensors)
     try:
-        added = list(map(recorder.add_input, tensors, shapes))
+        added = list(map(recorder.add_input, tensors, layouts))
     except NotImplementedError as error:
         raise TraceError(f"{error}.") from error
     recorder.given = [value for value, _ in added]
     pairs = list(zip(tensors, (fake for _, fake in added), strict=True))
-    if any(stays(real) and any(map(is_symbolic, fake.shape)) for real, fake in pairs):
+    if any(is_symbolic(size) for x, fake in pairs if stays(x) for size in fake.shape + fake.stride()):
         raise TraceError("it collects a gradient in a tensor whose size varies.")
     return [
         real if stays(real) else fake.requires_grad_(real.requires_grad) for real, fake in pairs
@@ -123,6 +126,17 @@ def _set_flag(
 ) -> Any:
     recorder.leaves.note(tensor)
     return store(tensor, *args, **kwargs)
+
+
+def _from_data(recorder: Recorder, make: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+    """Make a tensor from sizes, which PyTorch's own function would turn into numbers."""
+    if not any(map(is_symbolic, structure.flatten(data)[0])):
+        return make(data, *args, **kwargs)
+    with private.modes_paused():
+        example = make(structure.map_leaves(private.example_of, data), *args, **kwargs)
+    if is_symbolic(data) and make.__name__ == "as_tensor":  # Keras gives a number to `full` instead
+        return torch.full((), data, dtype=example.dtype, device=example.device)
+    return recorder.literal(example, data)
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

@@ -158,14 +158,19 @@ class TracedCall:
         # Such a hook may update its parameter, which a later repeat could need as it was.
         if not order or any(map(private.has_hooks, self._leaves)):
             return [order]
-        return list(in_buckets(order, lambda index: self._leaves[index].nbytes))
+        return list(in_buckets(order, self._bytes_of))
+
+    def _bytes_of(self, index: int) -> int:
+        leaf = self._leaves[index]
+        size: int = leaf.numel() * leaf.element_size()  # `nbytes` fails on open sizes
+        return size
 
     def _hand_over(self, bucket: list[int], gradients: list[int | None]) -> int:
         """Add the effect at which autograd gets some gradients. Its result is what that keeps."""
         builder = self.recorder.builder
         builder.scope, builder.is_backward = "", True
         given = {index: value for index in bucket if (value := gradients[index]) is not None}
-        size = sum(self._leaves[index].nbytes for index in given if not self._adds_up[index])
+        size = sum(self._bytes_of(index) for index in given if not self._adds_up[index])
         made, inputs = [builder.value(Value(size, dense=False))], tuple(given.values())
         facts = {"effect": True, "kind": "shape", "writes": (self._earlier,), "reuses": inputs}
         return builder.add("gradients", _NOTHING, inputs, made, **facts)
@@ -179,7 +184,7 @@ class JointTrace:
         inputs, outputs, effects, self.layout = traced.joint(traced.likeliest)
         builder, sizes = traced.recorder.builder, traced.recorder.sizes
         if sizes and filling:
-            if not sizes.hold_for(filling):
+            if not sizes.conditions.hold_for(filling):
                 raise TraceError(_UNFORESEEN)
             builder = builder.filled(filling)
         self.traced, self._filling, self._recording = traced, filling, builder.recording
