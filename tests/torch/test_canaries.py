@@ -1,5 +1,6 @@
 """What lowtide takes PyTorch's private interfaces to do. `test_compile.py` has the compiler's."""
 
+import logging
 import warnings
 
 import pytest
@@ -170,3 +171,33 @@ def test_a_node_knows_whether_the_pass_goes_on_to_another():
 def test_the_kernel_of_a_convolution_is_known(dtype, unfolds):
     x, weight = torch.ones(2, 4, 8, 8, dtype=dtype), torch.ones(4, 4, 3, 3, dtype=dtype)
     assert private.unfolds(x, weight, None, [1], [0], [1], False, [0], 1) == unfolds
+
+
+def test_an_open_size_leaves_a_guard_when_it_is_compared_or_made_a_number():
+    environment = private.shape_environment()
+    size = private.open_size(environment, 7)
+    symbol = private.expression_of(size)
+    with private.fake_mode(environment), private.symbolic_rules():
+        made = torch.empty(size, 3).tanh().flatten()
+        with pytest.raises(private.NEEDS_VALUES):
+            made[0].item()
+    assert private.expression_of(made.shape[0]) == 3 * symbol
+    assert private.example_of(made.shape[0]) == 21
+    assert not private.guards_of(environment)
+    assert size > 5
+    assert [bool(private.guards_of(environment)[0].subs(symbol, n)) for n in (5, 6)] == [False, True]
+    assert int(size) == 7
+    assert not private.guards_of(environment)[-1].subs(symbol, 8)
+
+
+def test_a_fake_can_be_made_from_its_description():
+    fake = private.fake_tensor_with((2, 3), (1, 2), torch.int8, torch.device("cpu"))
+    assert (fake.shape, fake.stride(), fake.device.type) == ((2, 3), (1, 2), "cpu")
+
+
+def test_a_fake_tensors_failure_can_go_unlogged(monkeypatch):
+    records = []
+    monkeypatch.setattr(logging.Logger, "callHandlers", lambda _, record: records.append(record))
+    with private.failures_unlogged(), private.fake_mode(), pytest.raises(RuntimeError):
+        torch.ones(2, 3) @ torch.ones(2, 3)
+    assert not records

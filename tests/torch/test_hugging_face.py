@@ -119,3 +119,32 @@ def test_microbatch_joins_a_models_output():
     model, tokens = MODELS["GPT-2"]().eval(), batch(is_padded=False)["input_ids"]
     joined = lowtide.microbatch(model, 3)(tokens, use_cache=False)
     assert_same(joined.logits, model(tokens).logits, tolerance=1e-5)
+
+
+@pytest.mark.sample(every=3)
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("way", WAYS)
+def test_one_trace_serves_dynamically_padded_batches(name, way):
+    def fit(prepare):
+        torch.manual_seed(0)
+        model, runs = MODELS[name]().train(), []
+        note = runs.append
+        model.get_output_embeddings().register_forward_hook(lambda *_: note(None))
+
+        def step(given):
+            loss = model(**given).loss
+            loss.backward()
+            gradients = [each.grad for each in model.parameters()]
+            model.zero_grad()
+            return loss.detach(), gradients
+
+        step, results = prepare(model, step), []
+        for length in 29, 27, 25, 30, 22:
+            runs.clear()
+            given = batch(is_padded=True).items()
+            results.append(step({key: each[:, :length].clone() for key, each in given}))
+        return results, runs
+
+    actual, last_runs = fit(WAYS[way])
+    assert_same(actual, fit(lambda model, step: step)[0], tolerance=1e-5)
+    assert not last_runs

@@ -27,7 +27,7 @@ class Number(Formula):
             raise TraceError("it computes with a size in floating point.")
 
     def evaluated(self, filling: Filling) -> Any:
-        return self.kind(self.expression.xreplace(filling.numbers))
+        return self.kind(self.expression.xreplace(filling.sizes))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ A model repeats a few shapes and calls many times. So equal items share a stenci
 once for each set of numbers.
 """
 
+import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from lowtide.runtime.cache_keys import static_key
 
 Item = TypeVar("Item")
 
-_PLAIN = bool, int, float, complex, str
+_PLAIN = numbers.Number, str
 
 
 class Formula(ABC):
@@ -75,10 +76,10 @@ class Stencils:
 
 
 class Filling:
-    """One set of numbers, by their symbols."""
+    """One set of numbers. `sizes` has them by their symbols."""
 
-    def __init__(self, stencils: Stencils, numbers: dict[Any, Any]) -> None:
-        self._stencils, self.numbers = stencils, numbers
+    def __init__(self, stencils: Stencils, sizes: dict[Any, int]) -> None:
+        self._stencils, self.sizes = stencils, sizes
         self._known: dict[Formula, Any] = {}
 
     def filled(self, item: Item) -> Item:

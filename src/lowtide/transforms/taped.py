@@ -31,7 +31,7 @@ from lowtide.reports.status import (
     warn_of_guesses,
     warn_of_idle_requests,
 )
-from lowtide.runtime.loops.choices import Choice, current, traced_with
+from lowtide.runtime.loops.choices import Choice, are_met, traced_with
 from lowtide.transforms import loop_search
 from lowtide.transforms.decision import check_swap_room, on_the_card, planner_for
 from lowtide.transforms.fitting import plan_within, smallest_plan
@@ -297,7 +297,7 @@ class TapedCalls:
 
     def _trace_joint(self, fn: Traceable, call: Call) -> JointTrace:
         joint = self._tapes.trace_joint(fn, call, rehearsal_for(self._backend, self._options))
-        if not ((loops := current()) and loops.exist):  # their plans are fixed as they are traced
+        if not are_met():
             self._open.note_miss(fn, call, joint)
         return joint
 

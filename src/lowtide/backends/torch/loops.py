@@ -40,8 +40,10 @@ class Loops(EagerLoops):
         return (tapes.is_tensor(leaf) or isinstance(leaf, np.ndarray)) and leaf.ndim > 0
 
     def wants_plan(self) -> bool:
+        if (recorder := session.active.get()) and recorder.sizes:
+            raise NotImplementedError("it has a loop, whose plan is for fixed sizes")
         is_taped = tapes.may_differentiate() and not tapes.is_inside_block()
-        return is_taped or session.active.get() is not None
+        return is_taped or recorder is not None
 
     def trace(self, loop: Loop) -> Traced:
         if private.has_saved_tensor_hooks():

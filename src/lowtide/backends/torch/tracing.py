@@ -141,7 +141,8 @@ class StepTrace(RecordedTrace):
             if owner:  # it is another tensor at each step
                 del recorder.captured[value]
         self._note_state(recorder, gradients=True)
-        self._builder, self._plain_results = recorder.builder, fingerprint(leaves)
+        self._builder = recorder.builder
+        self._others = [leaf for leaf in leaves if not torch.is_tensor(leaf)]
         outputs = [*self._results, *(change.gradient for change in self._changes)]
         self._made = list(dict.fromkeys(each for each in outputs if isinstance(each, int)))
 
@@ -158,8 +159,9 @@ class StepTrace(RecordedTrace):
         return trace
 
     def is_like(self, other: "StepTrace") -> bool:
+        """Whether both have the same recording, and return the same plain values."""
         own, others = (
-            (each._builder.contents(), each._made, each._outline, each._plain_results)
+            (each._builder.contents(), each._made, each._outline, fingerprint(each._others))
             for each in (self, other)
         )
         return own == others

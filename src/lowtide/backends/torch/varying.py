@@ -2,6 +2,7 @@
 
 Code can tell a symbolic size from a number without leaving a guard, as `isinstance(n, int)` does.
 So an open trace is kept only if it gives for its example just what an ordinary trace has recorded.
+Any failure only means that the call gets an ordinary trace, which will say if anything is wrong.
 """
 
 from collections.abc import Callable
@@ -14,8 +15,7 @@ from lowtide.backends.torch import compiling, private, steps
 from lowtide.backends.torch.capture.sizes import OpenSizes
 from lowtide.backends.torch.tape import joint
 from lowtide.backends.torch.tracing import StepTrace
-from lowtide.errors import LowtideError
-from lowtide.runtime.loops.choices import Choice, traced_with
+from lowtide.runtime.loops.choices import are_met
 from lowtide.runtime.stencils import Filling
 
 Traced = TypeVar("Traced")
@@ -27,7 +27,7 @@ class _Open(Generic[Traced]):
     filled: Callable[[Call, Filling], Traced | None]
 
     def at(self, call: Call) -> Traced | None:
-        with suppress(LowtideError):  # an ordinary trace will say what is wrong
+        with suppress(Exception):
             filling = self.sizes.filling(call)
             return self.filled(call, filling) if filling else None
         return None
@@ -37,9 +37,9 @@ class _Open(Generic[Traced]):
 
 
 def trace(fn: Callable[..., Any], call: Call, xla: bool) -> _Open[StepTrace] | None:
-    with suppress(LowtideError), private.failures_unlogged():
-        usual, loops = traced_with(Choice(), True, lambda: steps.trace(fn, call, xla=xla))
-        if loops.exist:  # their plans are fixed as they are traced
+    with suppress(Exception), private.failures_unlogged():
+        usual = steps.trace(fn, call, xla=xla)
+        if are_met():
             return None
         sizes = OpenSizes(call)
         with compiling.paused(is_asked=xla):
@@ -51,7 +51,7 @@ def trace(fn: Callable[..., Any], call: Call, xla: bool) -> _Open[StepTrace] | N
 
 def trace_joint(fn: Traceable, call: Call, usual: JointTrace) -> _Open[joint.JointTrace] | None:
     assert isinstance(usual, joint.JointTrace)
-    with suppress(LowtideError), private.failures_unlogged():
+    with suppress(Exception), private.failures_unlogged():
         sizes = OpenSizes(call)
         traced = joint.TracedCall(fn, call, sizes)
         if (filling := sizes.filling(call)) and traced.is_like(usual.traced, filling):

@@ -103,6 +103,12 @@ def current() -> Loops | None:
     return _loops.get()
 
 
+def are_met() -> bool:
+    """Return whether the current trace has such loops. Their plans are fixed as they are traced."""
+    loops = current()
+    return loops is not None and loops.exist
+
+
 def traced_with(
     choice: Choice, recompute: Recompute, trace: Callable[[], Value]
 ) -> tuple[Value, Loops]:

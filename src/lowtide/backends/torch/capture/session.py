@@ -130,13 +130,14 @@ def _set_flag(
 
 def _from_data(recorder: Recorder, make: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
     """Make a tensor from sizes, which PyTorch's own function would turn into numbers."""
-    if not any(map(is_symbolic, structure.flatten(data)[0])):
+    leaves, outline = structure.flatten(data)
+    if not any(map(is_symbolic, leaves)):
         return make(data, *args, **kwargs)
     with private.modes_paused():
-        example = make(structure.map_leaves(private.example_of, data), *args, **kwargs)
+        example = make(structure.unflatten(outline, map(private.example_of, leaves)), *args, **kwargs)
     if is_symbolic(data) and make.__name__ == "as_tensor":  # Keras gives a number to `full` instead
         return torch.full((), data, dtype=example.dtype, device=example.device)
-    return recorder.literal(example, data)
+    return recorder.literal(example, structure.unflatten(outline, leaves))
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

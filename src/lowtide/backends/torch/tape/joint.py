@@ -24,7 +24,7 @@ from lowtide.backends.torch.kernels.kernel import Kernel
 from lowtide.backends.torch.tape import nodes
 from lowtide.backends.torch.tape.segments import is_worth_copying
 from lowtide.backends.torch.tape.ties import tied
-from lowtide.errors import TraceError
+from lowtide.errors import TraceError, UnsupportedError
 from lowtide.graph import Graph, Value
 from lowtide.graph.dependencies import depth_first
 from lowtide.graph.lineage import lineage
@@ -40,8 +40,8 @@ Live = tuple[bool, ...]
 
 _NOTHING = Kernel(lambda: None)
 _UNFORESEEN = (
-    "this gradient starts from other results of a planned call than before, and could not be "
-    "traced for all sizes. Run the step again."
+    "This gradient starts from other results of a planned call than before, and the call's trace "
+    "for many shapes does not hold for it. Run the step again: it will be traced anew."
 )
 
 
@@ -66,7 +66,7 @@ class TracedCall:
             raise TraceError("it runs a backward pass or an optimizer of its own.")
         if any(each.grad_fn for each in recorder.captured.values()):
             raise TraceError("it uses a tensor with a gradient that is none of its arguments.")
-        self._returned = fingerprint(self.unpack(results), opened)
+        self._returned = results
         places = {id(each): place for place, each in enumerate(symbols)}
         self.passed = [places.get(id(each)) for each in results]
         """For each result that is one of the call's own tensors, which one."""
@@ -97,13 +97,18 @@ class TracedCall:
         scalars = tuple(each.dim() == 0 for each in self.ends)
         self.likeliest: Live = scalars if any(scalars) else (True,) * len(self.ends)
         """At first the scalar results, or all if none is. Later those of the last gradient."""
+        self.has_failed = False
+        """Whether a later backward pass could not be traced with open sizes."""
         self.joint(self.likeliest)
         recorder.forget(call.tensors)
 
     def is_like(self, usual: "TracedCall", filling: Filling) -> bool:
         """Whether this call with open sizes gives an ordinary trace for that one's numbers."""
         contents = self.recorder.builder.filled(filling).contents()
-        own, others = ((x._joints, x._returned, x.passed, x.lineage) for x in (self, usual))
+        own, others = (
+            (x._joints, x.passed, x.lineage, fingerprint(x.unpack(x._returned), opened))
+            for x in (self, usual)
+        )
         return own == others and contents == usual.recorder.builder.contents()
 
     def record_all_gradients(self) -> None:
@@ -116,7 +121,7 @@ class TracedCall:
         """Return the trace for a call's numbers, from this one with open sizes."""
         self._check_apart(call.tensors)
         is_alike = list(map(is_worth_copying, call.tensors)) == self._copied
-        return JointTrace(self, filling) if is_alike else None
+        return JointTrace(self, filling=filling) if is_alike and not self.has_failed else None
 
     def joint(self, live: Live) -> _Joint:
         if live not in self._joints:
@@ -179,13 +184,15 @@ class TracedCall:
 class JointTrace:
     reusable = True
 
-    def __init__(self, traced: TracedCall, filling: Filling | None = None) -> None:
-        """Take the likeliest gradient. A call with open sizes needs a `filling`."""
-        inputs, outputs, effects, self.layout = traced.joint(traced.likeliest)
+    def __init__(
+        self, traced: TracedCall, live: Live | None = None, filling: Filling | None = None
+    ) -> None:
+        """Without `live` it has the likeliest gradient. Open sizes need a `filling`."""
+        inputs, outputs, effects, self.layout = traced.joint(live or traced.likeliest)
         builder, sizes = traced.recorder.builder, traced.recorder.sizes
         if sizes and filling:
             if not sizes.conditions.hold_for(filling):
-                raise TraceError(_UNFORESEEN)
+                raise TraceError("its gradient needs to know the sizes.")
             builder = builder.filled(filling)
         self.traced, self._filling, self._recording = traced, filling, builder.recording
         self._whole = builder.graph(inputs, outputs, effects)
@@ -204,14 +211,19 @@ class JointTrace:
         self.kept_bytes = self.graph.bytes_made(self.layout.kept)
 
     def serves(self) -> bool:
-        return True
+        return not self.traced.has_failed
 
     def for_cotangents(self, upstream: list[Any]) -> "JointTrace":
         live = tuple(each is not None for each in upstream)
-        self.traced.joint(live)
-        self.traced.likeliest = live
         if live != self.layout.live and live not in self._variants:
-            self._variants[live] = JointTrace(self.traced, self._filling)
+            try:
+                self._variants[live] = JointTrace(self.traced, live, self._filling)
+            except TraceError as error:
+                if self._filling is None:
+                    raise
+                self.traced.has_failed = True
+                raise UnsupportedError(_UNFORESEEN) from error
+        self.traced.likeliest = live
         return self._variants.get(live, self)
 
     def is_wanted(self, tensors: Sequence[torch.Tensor]) -> bool:

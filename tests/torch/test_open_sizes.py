@@ -1,0 +1,193 @@
+"""Batches of many shapes, which one trace with open sizes serves."""
+
+import gc
+import math
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch_models import Lambda, assert_same, mlp
+
+import lowtide
+
+LENGTHS = [(6, length, 32) for length in (21, 27, 18, 40, 32, 25, 64)]
+WAYS = {
+    "limit": lambda model, step: lowtide.limit(model, "min", split=False) and step,
+    "function": lambda model, step: lowtide.function(step, "min", split=False),
+}
+ways = pytest.mark.parametrize("way", WAYS)
+
+
+def trained(build, way, shapes, cut=lambda x: x):
+    """Return all that training leaves behind, and for each batch whether the model was traced."""
+    torch.manual_seed(0)
+    model, runs = build(), []
+    note = runs.append  # guards do not look into it, so the list is no state of the step
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    first = next(each for each in model.modules() if isinstance(each, nn.Linear))
+    first.register_forward_hook(lambda *_: note(None))
+
+    def step(x):
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    step, losses, traced = WAYS[way](model, step) if way else step, [], []
+    for shape in shapes:
+        losses.append(step(cut(torch.randn(shape))))
+        traced.append(bool(runs))
+        runs.clear()
+    return (losses, model.state_dict(), torch.rand(2)), traced
+
+
+def traced_in_exact_training(build, way, shapes=LENGTHS, **options):
+    actual, traced = trained(build, way, shapes, **options)
+    assert_same(actual, trained(build, None, shapes, **options)[0], tolerance=0)
+    return traced
+
+
+def around_a_net(fn):
+    return lambda: Lambda(lambda self, x: fn(self.net(x)), net=mlp(2))
+
+
+def with_batch_norm():
+    return Lambda(lambda self, x: self.norm(self.net(x).mT), net=mlp(2), norm=nn.BatchNorm1d(32))
+
+
+@ways
+@pytest.mark.parametrize(
+    "build", [with_batch_norm, lambda: nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)]
+)
+def test_later_lengths_are_not_traced(way, build):
+    assert not any(traced_in_exact_training(build, way)[3:])
+
+
+@ways
+def test_a_short_last_batch_is_exact_even_with_one_row(way):
+    shapes = [*LENGTHS[:4], (4, 30, 32), (1, 23, 32), (6, 1, 32), (6, 35, 32)]
+    assert not traced_in_exact_training(with_batch_norm, way, shapes)[-1]
+
+
+@ways
+def test_a_slice_of_a_batch_has_open_strides(way):
+    assert not any(traced_in_exact_training(mlp, way, cut=lambda x: x[:, :-1])[4:])
+
+
+OPEN = {
+    "a quotient": lambda h: h.sum(1) / h.shape[1],
+    "a power": lambda h: h * h.shape[1] ** -0.5,
+    "a tensor of sizes": lambda h: h / torch.tensor(h.shape).prod(),
+    "a constant": lambda h: h + torch.full((32,), h.shape[1]),
+    "a shift": lambda h: h[:, 1:] * h[:, :-1] + h[:, -1:],
+}
+FIXED = {
+    "a square root": lambda h: h / math.sqrt(h.shape[1]),
+    "rounded products": lambda h: h.double() * (h.shape[1] * 0.1 * 3),
+    "a loop": lambda h: sum(h[:, i] for i in range(0, h.shape[1], 8)),
+    "a tensor's value": lambda h: h / torch.tensor(h.shape[1]).item(),
+    "a key": lambda h: h * {18: 2, 40: 3}.get(h.shape[1], 1),
+    "a type": lambda h: h * (2 if isinstance(h.shape[1], int) else 3),
+    "a text": lambda h: h * int(f"{h.shape[1]}".isdigit()),
+    "a scan": lambda h: lowtide.scan(lambda s, _: (s.tanh(), None), h, length=3, budget="1MB")[0],
+}
+
+
+@pytest.mark.parametrize("use", OPEN)
+def test_a_model_may_compute_with_its_length(use):
+    assert not any(traced_in_exact_training(around_a_net(OPEN[use]), "limit")[3:])
+
+
+@ways
+@pytest.mark.parametrize("use", FIXED)
+def test_a_model_that_needs_its_length_is_traced_for_it(way, use):
+    traced_in_exact_training(around_a_net(FIXED[use]), way, LENGTHS[:5])
+
+
+@ways
+def test_each_side_of_a_branch_on_the_length_is_exact(way):
+    traced = traced_in_exact_training(around_a_net(lambda h: h * (2 if h.shape[1] > 30 else 3)), way)
+    assert traced[3:] == [True, True, False, True]
+
+
+def test_both_sides_of_a_branch_get_a_trace_with_open_sizes():
+    build = around_a_net(lambda h: h * (2 if h.shape[1] % 2 else 3))
+    shapes = [(6, length, 32) for length in (11, 13, 15, 10, 12, 14, 16, 17, 18, 19)]
+    assert not any(traced_in_exact_training(build, "limit", shapes)[6:])
+
+
+def test_a_failed_attempt_is_seldom_repeated():
+    kinds = []
+    note = kinds.append
+    model = around_a_net(lambda h: note(type(h.shape[1])) or h / float(h.shape[1]))()
+    lowtide.limit(model, "1GB")
+    for length in range(10, 21):
+        model(torch.ones(6, length, 32)).sum().backward()
+    assert kinds.count(torch.SymInt) == 2
+
+
+@ways
+def test_no_symbol_is_left_in_attributes_or_results(way):
+    def forward(self, x):
+        self.seen.setdefault("lengths", []).append(x.shape[1])
+        return self.net(x).sum(), x.shape[1], f"{x.shape[1]}"
+
+    def step(x):
+        loss, *facts = model(x)
+        loss.backward()
+        model.zero_grad()
+        return facts
+
+    model = Lambda(forward, net=mlp(1), seen={})
+    step = WAYS[way](model, step)
+    for _, length, _ in LENGTHS[:5]:
+        facts = [*step(torch.ones(6, length, 32)), *model.seen.pop("lengths")]
+        assert list(map(repr, facts)) == [repr(length), repr(str(length)), repr(length)]
+
+
+def test_a_gradient_may_start_from_other_results_later():
+    def gradients(prepare):
+        torch.manual_seed(0)
+        heads = {"a": nn.Linear(32, 4), "b": nn.Linear(32, 4), "net": mlp(2)}
+        model = prepare(Lambda(lambda m, x: (m.a(h := m.net(x)).sum(), m.b(h), h), **heads))
+        for shape, used in zip(LENGTHS, [[0], [0], [0], [0], [1], [0, 2], [0]], strict=True):
+            results = model(torch.randn(shape))
+            sum(results[place].square().sum() for place in used).backward()
+            yield [each.grad for each in model.parameters()]
+            model.zero_grad()
+
+    limited = gradients(lambda model: lowtide.limit(model, "min", split=False))
+    assert_same(list(limited), list(gradients(lambda model: model)), tolerance=0)
+
+
+@ways
+def test_each_length_keeps_the_budget(way):
+    blocks = [nn.Sequential(nn.Linear(256, 256), nn.GELU()) for _ in range(8)]
+    model, budget = nn.Sequential(*blocks), 24 * 2**20
+
+    def step(x):
+        model(x).sum().backward()
+        model.zero_grad()
+
+    if way == "limit":
+        lowtide.limit(model, budget)
+    else:
+        step = lowtide.function(step, budget)
+    for length in 300, 320, 280, 512, 400:
+        x = torch.ones(4, length, 256)
+        with lowtide.measure("torch") as measured:
+            step(x)
+    assert measured.added <= budget
+
+
+def test_a_model_is_freed_with_its_open_trace():
+    model = lowtide.limit(mlp(2), "1GB")
+    for shape in LENGTHS[:4]:
+        model(torch.ones(shape)).sum().backward()
+    weight = weakref.ref(model[0].weight)
+    del model
+    for _ in range(2):
+        gc.collect()
+    assert weight() is None
