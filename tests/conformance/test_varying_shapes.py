@@ -1,10 +1,12 @@
 """Batches of many lengths under one budget."""
 
+import re
+
 import framework as fw
 import keras
 import numpy as np
 import pytest
-from helpers import assert_recomputed, assert_same, sgd, state
+from helpers import assert_same, sgd, state
 
 import lowtide
 
@@ -53,7 +55,7 @@ def test_many_lengths_and_a_short_last_batch_give_the_plain_results(capsys):
     limited = lowtide.limit(sequence_model([]), budget_for(data[3]))
     for model in plain, limited:
         model.fit((pair for pair in data), steps_per_epoch=len(data), shuffle=False, verbose=0)
-    assert_recomputed(capsys)
+    assert re.search(r"slicing tensors|[1-9]\d*% more time", capsys.readouterr().err)
     assert_same(state(limited), state(plain))
 
 

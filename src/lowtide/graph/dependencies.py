@@ -16,7 +16,8 @@ def predecessors(graph: Graph) -> list[list[int]]:
     """
     if "predecessors" not in graph.derived:
         graph.derived["predecessors"] = _predecessors(graph)
-    return graph.derived["predecessors"]
+    found: list[list[int]] = graph.derived["predecessors"]
+    return found
 
 
 def _predecessors(graph: Graph) -> list[list[int]]:

@@ -117,7 +117,7 @@ def _whole_and_quick(search: Search, trace: Trace) -> Decision | None:
 
 def _round_up(size: int) -> int:
     """Return the next of 4, 6, 8, 12, 16, 24 and so on, which are the sizes that people choose."""
-    step = 2 ** max(0, size.bit_length() - 2)
+    step = 1 << max(0, size.bit_length() - 2)
     return -(-size // step) * step
 
 

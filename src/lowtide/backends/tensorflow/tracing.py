@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
@@ -75,12 +75,12 @@ def trace(fn: Callable[..., Any], call: Call, repeatable: bool = False, xla: boo
 
 def with_open_sizes(fn: Callable[..., Any], call: Call, xla: bool) -> Trace | None:
     """Trace a call whose shapes have None in them. Returns None if `fn` needs those sizes."""
-    with nullcontext(set()) if call.is_declared_open else open_sizes.noting_readers() as readers:
+    with open_sizes.noting_readers() as readers:
         try:
             traced = trace(fn, call, xla=xla)
         except Exception:  # a trace with all sizes raises it again, unless they were the cause
             return None
-    return None if readers else traced
+    return None if readers and not call.is_declared_open else traced
 
 
 def _draws(concrete: Any) -> bool:

@@ -9,9 +9,11 @@ import tensorflow as tf
 from lowtide.backends import protocol
 from lowtide.backends.protocol import Call, Shapes
 from lowtide.backends.tensorflow import tracing
+from lowtide.backends.tensorflow.capture.lowering import Lowered
 from lowtide.backends.tensorflow.capture.prepare import Optimized, lowered_at, optimized
 from lowtide.backends.tensorflow.emit.rehearsal import has_loose_sizes
 from lowtide.backends.tensorflow.emit.trace import Trace
+from lowtide.backends.tensorflow.graphdef.sizing import with_sizes
 
 
 def trace(fn: Callable[..., Any], call: Call, xla: bool) -> "OpenTrace | None":
@@ -41,11 +43,20 @@ class OpenTrace(protocol.OpenTrace):
         sizes = {t.op.name: shape for t, shape in zip(concrete.inputs, shapes, strict=False)}
         try:
             step = kept_open or optimized(
-                concrete, concrete.inputs, self._traced.graph_def, sizes=sizes
+                concrete, concrete.inputs, with_sizes(self._traced.graph_def, sizes), sizes=sizes
             )
             prepared = lowered_at(step, sizes, stays_open=kept_open is not None)
         except (tf.errors.OpError, ValueError):  # the model does not take these sizes
             return None
-        lowered = prepared.parts[0]
-        has_loops = any(op.trips for op in lowered.graph.ops)  # their bodies keep open sizes
-        return None if has_loops or has_loose_sizes(lowered) else self._traced.with_graph(prepared)
+        return self._traced.with_graph(prepared) if _has_all_sizes(prepared.parts[0]) else None
+
+
+def _has_all_sizes(lowered: Lowered) -> bool:
+    """Whether the sizes have reached all that they would in a trace of their own."""
+    graph, inexact = lowered.graph, lowered.inexact
+    sums = (op for op in graph.ops if lowered.type_of(op) == "Sum" and op.inputs[0] not in inexact)
+    return not (
+        has_loose_sizes(lowered)
+        or any(op.trips or (op.apart and graph.guesses) for op in graph.ops)  # bodies stay open
+        or any(op.outputs[0] in inexact and graph.large[op.inputs[0]] for op in sums)
+    )

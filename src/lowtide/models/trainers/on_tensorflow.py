@@ -8,7 +8,7 @@ from lowtide import backends
 from lowtide.devices import cards
 from lowtide.errors import UnsupportedError
 from lowtide.models.accumulation.step import AccumulatingStep
-from lowtide.models.keras import private
+from lowtide.models.keras import detect, private
 from lowtide.models.keras.tensorflow_step import is_distributed, single_step
 from lowtide.models.trainers.protocol import Accumulation, Scope
 from lowtide.transforms.context import declaring
@@ -49,7 +49,21 @@ def uses_xla(model: Any) -> bool:
 
 
 def planned_step(model: Any, options: Options, scope: Scope) -> PlannedFunction:
+    _build_optimizer(model)
     return PlannedFunction(single_step(model, scope), options, backends.load("tensorflow"))
+
+
+def _build_optimizer(model: Any) -> None:
+    """Make the optimizer's state now, if it is certain for which weights.
+
+    TensorFlow traces a step twice if the first trace has created a variable.
+    """
+    if private.is_keras_2(model) or is_distributed(model) or model.optimizer is None:
+        return
+    is_complete = all(layer.built for layer in (model, *private.sublayers(model, recursive=True)))
+    is_due = model.trainable_weights and not private.is_optimizer_built(model.optimizer)
+    if is_due and is_complete and detect.is_stock(model, "train_step"):
+        model.optimizer.build(model.trainable_weights)
 
 
 def accumulation(model: Any) -> Accumulation | None:

@@ -1,6 +1,6 @@
 """Runs TensorFlow's graph optimiser before planning, so that what is planned is what runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -11,11 +11,9 @@ from lowtide.backends.tensorflow.graphdef import shape_inference
 from lowtide.backends.tensorflow.graphdef.directives import is_stateless_draw
 from lowtide.backends.tensorflow.graphdef.nodes import KEEP, is_cut
 from lowtide.backends.tensorflow.graphdef.shapes import is_known
+from lowtide.backends.tensorflow.graphdef.sizing import Sizes
 from lowtide.errors import UnsupportedError
 from lowtide.notices import caution
-
-Sizes = Mapping[str, tuple[int, ...]]
-"""Shapes by the names of a function's inputs."""
 
 _CYCLIC = {"Switch", "Merge", "Enter", "Exit", "NextIteration", "RefSwitch", "VariableV2"}
 
@@ -76,28 +74,6 @@ def optimize(
         if not all(map(is_known, inferred[proto.name])) and proto.name in traced:
             proto.attr["_output_shapes"].CopyFrom(traced[proto.name].attr["_output_shapes"])
     return optimized, inferred
-
-
-def as_if_sized(
-    graph_def: Any, sizes: Sizes, device: Device
-) -> tuple[shape_inference.Shapes, dict[str, Any]]:
-    """Return the shapes that an optimised graph with open sizes has for inputs of these sizes.
-
-    Also returns the axes that each sum then has, since a gradient works them out from shapes.
-    """
-    meta_graph = shape_inference.meta_graph(graph_def, (proto.name for proto in graph_def.node))
-    for proto in meta_graph.graph_def.node:
-        if proto.name in sizes:
-            proto.attr["shape"].shape.CopyFrom(tf.TensorShape(sizes[proto.name]).as_proto())
-    default = f"/job:localhost/replica:0/task:0{device.name}"
-    config = _config(fuse=False, xla=False)
-    config.graph_options.rewrite_options.optimizers[:] = ["constfold"]
-    folded = private.run_grappler(meta_graph, config, default, _capability(device))
-    meta_graph.graph_def.CopyFrom(folded)
-    constants = {proto.name: proto.attr["value"] for proto in folded.node if proto.op == "Const"}
-    sums = (proto for proto in folded.node if proto.op == "Sum" and proto.input[1] in constants)
-    axes = {proto.name: tf.make_ndarray(constants[proto.input[1]].tensor) for proto in sums}
-    return shape_inference.graph_shapes(meta_graph), axes
 
 
 def argument_type(tensor: tf.Tensor, sizes: Sizes | None = None) -> tuple[int, Any, bool]:

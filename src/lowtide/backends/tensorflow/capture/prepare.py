@@ -11,9 +11,7 @@ from lowtide.backends.tensorflow import devices
 from lowtide.backends.tensorflow.capture.calls import purified
 from lowtide.backends.tensorflow.capture.lowering import Argument, Context, Lowered, Seen, lower
 from lowtide.backends.tensorflow.capture.optimize import (
-    Sizes,
     argument_type,
-    as_if_sized,
     optimize,
 )
 from lowtide.backends.tensorflow.capture.peephole import polish
@@ -21,6 +19,7 @@ from lowtide.backends.tensorflow.capture.replicas import DevicePart, by_device
 from lowtide.backends.tensorflow.graphdef import nodes, shapes
 from lowtide.backends.tensorflow.graphdef.shape_inference import Shapes
 from lowtide.backends.tensorflow.graphdef.shapes import Spec
+from lowtide.backends.tensorflow.graphdef.sizing import Sizes, as_if_sized
 from lowtide.backends.tensorflow.kernels import rates
 from lowtide.graph.costs import Rates
 from lowtide.graph.passes.rewrites import simplify
@@ -102,7 +101,7 @@ def lowered_at(
     device, xla, keep, inferred = step.device, step.xla, step.keep, step.inferred
     axes: dict[str, Any] = {}
     if stays_open:
-        inferred, axes = as_if_sized(step.graph_def, sizes, device)
+        inferred, axes = as_if_sized(step.graph_def, sizes)
     results = [nodes.parse_port(tensor.name) for tensor in concrete.outputs]
     order = [proto.name for proto in traced.node]
     body = nodes.graph_body(step.graph_def, [tensor.op.name for tensor in inputs], results, order)

@@ -174,6 +174,8 @@ class _Grower:
                     waiting.append(maker)
                 else:
                     added.upstream |= self._survey.ancestors[self._graph.producer[part.value]]
+            if added.upstream & added.bits:  # it is no longer convex, and both only grow
+                return []
         if self._with_loops_before(added.upstream) & added.bits:
             return []
         region.slices.update(added.slices)
