@@ -27,7 +27,7 @@ test-oldest: $(OLDEST)/.installed
 test-newest:
 	test -x $(NEWEST)/bin/python || $(NEWEST_PYTHON) -m venv $(NEWEST)
 	$(NEWEST)/bin/python -m pip install --quiet --upgrade --editable ".[jax]" \
-		jax keras optax scipy pytest pytest-xdist
+		jax equinox flax keras optax scipy pytest pytest-xdist
 	$(NEWEST)/bin/python $(PYTEST) --backend jax
 
 # Fresh seeds on every run. The threshold lets freed arrays leave the process's memory.

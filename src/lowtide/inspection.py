@@ -146,7 +146,8 @@ def inspected(
         call = planned.bind(backend, args, kwargs)
         # State comes last. A module's is found by its guards, and a Keras model's is handed in.
         data = (args[:1], {}) if is_model(target) and not is_module(target) else (args, kwargs)
-        batch = len(backend.steps.bind(*data).tensors)
+        has_state = is_model(target) or backend.eager is not None
+        batch = len((backend.steps.bind(*data) if has_state else call).tensors)
         call = call if rows is None else _with_rows(backend, call, batch, rows)
         options = replace(planned.options, budget=override or planned.options.budget, capped=capped)
         with planned.advising(backend, call, options):
@@ -217,7 +218,7 @@ def _as_function(
             )
         with example_step(target, *args, **kwargs) as (step, given):
             yield step, given, {}
-    elif inspect.ismethod(target) and isinstance(target.__func__, PlannedFunction):
+    elif isinstance(getattr(target, "__func__", None), PlannedFunction):  # any bound method
         yield target.__func__, (target.__self__, *args), kwargs
     elif callable(target):
         yield (target if isinstance(target, PlannedFunction) else function(target)), args, kwargs

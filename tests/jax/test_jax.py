@@ -122,6 +122,11 @@ def test_untraceable_code_names_its_line(step, text):
         lowtide.function(step)(jnp.ones(3), 2)
 
 
+def test_a_number_that_must_be_static_is_pointed_out():
+    with pytest.raises(lowtide.TraceError, match="static_argnums or static_argnames"):
+        lowtide.function(jnp.zeros)(2)
+
+
 def test_disabling_jit_runs_the_python_and_warns():
     with jax.disable_jit(), pytest.warns(lowtide.LowtideWarning, match="budget is not kept"):
         assert lowtide.function(lambda x: -x if x < 0 else x)(jnp.array(-2)) == 2

@@ -12,7 +12,11 @@ from lowtide.devices.exhaustion import is_out_of_memory as is_out_of_memory
 from lowtide.errors import UnsupportedError
 from lowtide.extras import require
 
-_OWNERS = {"tensorflow": "tensorflow", "jax": "jax", "jaxlib": "jax", "torch": "torch"}
+_OWNERS = {
+    "tensorflow": "tensorflow",
+    **dict.fromkeys(["jax", "jaxlib", "flax", "equinox"], "jax"),
+    "torch": "torch",
+}
 NAMES = tuple(dict.fromkeys(_OWNERS.values()))
 
 

@@ -3,13 +3,12 @@
 import inspect
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from lowtide import backends
 from lowtide.backends.protocol import Backend
 from lowtide.budget import Budget, BudgetLike
-from lowtide.models import kinds
+from lowtide.models import jax_modules, kinds
 from lowtide.models.keras.detect import has_symbols
 from lowtide.models.keras.hooks import disguised
 from lowtide.models.taped.call import PlannedCall
@@ -60,7 +59,7 @@ def checkpoint(
         32.0
 
     Args:
-        fn: A function, a method, a layer or a model.
+        fn: A function, a method, a layer or a model, or a module of Flax NNX or Equinox.
         budget: The most that the block may add to its weights and inputs, in any form that
             `limit` takes.
         swap: Where residuals wait off the device: "host", "disk" or a folder. Without a budget,
@@ -71,7 +70,7 @@ def checkpoint(
             reachable or the step quicker.
 
     Returns:
-        A function with the same signature, or for a layer a layer with the same weights.
+        A function with the same signature, or for a layer or a module one with the same weights.
     """
     target, budget = decorator_arguments("checkpoint", fn, budget, None)
     checked = check_options(budget, recompute, swap, split)
@@ -85,8 +84,8 @@ def checkpoint(
 
     def run(backend: Backend, owner: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if backend.tapes is None:
-            block = partial(call, *args, **kwargs)
-            return traced_block(backend, block, owner, options, _is_whole_model(owner), warn)
+            is_whole = _is_whole_model(owner)
+            return traced_block(backend, call, args, kwargs, owner, options, is_whole, warn)
         if options is not None:
             return _planned_call(backend, owner or call, options)(call, owner, args, kwargs)
         model = owner if _is_whole_model(owner) else None
@@ -101,6 +100,8 @@ def checkpoint(
     def decorate(fn: Callable[..., Any]) -> Any:
         if kinds.is_layer(fn):
             return kinds.kind_of(fn).twin(fn, around_layer)
+        if jax_modules.is_module(fn):
+            return jax_modules.twin(fn, decorate, key=options)
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if has_symbols((args, kwargs)):

@@ -24,7 +24,7 @@ class GuardedFunction(PlannedFunction):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._entry = hooks.outside_compiler(GuardedFunction.run_uncompiled)
+        self._entry = hooks.outside_compiler(type(self).run_uncompiled)
         hooks.skip_frames(GuardedFunction.__call__)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
-"""`checkpoint` on a backend with `blocks`, where Keras's state has to leave the block's trace."""
+"""`checkpoint` on a backend with `blocks`, where a model's state has to leave the block's trace."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lowtide import structure
@@ -24,19 +25,27 @@ _AS_SCANS = Choice(repeats=1, keeps_kernels=True, is_deferred=True)
 
 def traced_block(
     backend: Backend,
-    call: Callable[[], Any],
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
     owner: Any,
     options: Options | None,
     is_whole_model: bool,
     warn: Warner,
 ) -> Any:
-    """Return `call()`, with a gradient that is planned, or that runs all of it again.
+    """Return the result of a call, with a gradient that is planned, or that runs all of it again.
 
     `owner` is the layer that the call belongs to, if any. `options` is None without a budget.
     """
     blocks = backend.needs(backend.blocks, "lowtide.checkpoint")
     if is_planning() or not blocks.may_differentiate():
-        return call()
+        return fn(*args, **kwargs)
+    # A Keras layer's state is carried by its variables, also in Keras's NNX mode.
+    pure = backend.objects.purified(fn) if backend.objects and owner is None else None
+    split = pure.split(args, kwargs) if pure else None
+    call = partial(fn, *args, **kwargs)
+    if pure and split:
+        call = partial(pure.run, *split.args, **split.kwargs)
     is_strict = options is not None
     if options is None and is_whole_model:
         options = _WHOLE_MODEL
@@ -68,4 +77,5 @@ def traced_block(
     set_masks(leaves, masks)
     variables.write(state)
     losses.restore(added, lambda loss, _: loss)
-    return structure.unflatten(outline, leaves)
+    result = structure.unflatten(outline, leaves)
+    return split.finish(result) if split else result

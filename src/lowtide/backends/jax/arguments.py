@@ -1,6 +1,7 @@
 """Splits a call's arguments into arrays and everything else."""
 
 from collections.abc import Hashable, Sequence
+from itertools import chain
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from lowtide.backends.jax import private
+from lowtide.backends.jax.libraries.equinox import traced_leaves
 from lowtide.backends.protocol import Call
 from lowtide.runtime.cache_keys import ByIdentity, static_key
 
@@ -15,11 +17,14 @@ from lowtide.runtime.cache_keys import ByIdentity, static_key
 def bind(args: tuple[Any, ...], kwargs: dict[str, Any], donate: Sequence[int] = ()) -> Call:
     """Split a call into the arrays to trace and a key for the rest.
 
-    Numbers are traced as by jax.jit. None, bools, strings and other objects are static.
+    Numbers are traced as by jax.jit, except inside an Equinox module. None, bools, strings and
+    other objects are static.
     """
     structure: Any
     leaves, structure = jax.tree.flatten((args, kwargs))
-    keys = {place: static_key(leaf) for place, leaf in enumerate(leaves) if not _is_traced(leaf)}
+    flags = [traced_leaves(argument, _is_traced) for argument in (*args, kwargs)]
+    is_traced = list(chain.from_iterable(flags))
+    keys = {place: static_key(leaf) for place, leaf in enumerate(leaves) if not is_traced[place]}
     # A program may keep `rebuild`, which must not keep a model alive.
     statics = {p: key if isinstance(key, ByIdentity) else leaves[p] for p, key in keys.items()}
     tensors = [as_array(leaf) for place, leaf in enumerate(leaves) if place not in statics]
@@ -38,7 +43,7 @@ def bind(args: tuple[Any, ...], kwargs: dict[str, Any], donate: Sequence[int] = 
             [_held(statics[p]) if p in statics else next(supply) for p in places]
         )
 
-    owners = [i for i, arg in enumerate(args) for x in jax.tree.leaves(arg) if _is_traced(x)]
+    owners = [index for index in range(len(args)) for flag in flags[index] if flag]
     donated = tuple(place for place, owner in enumerate(owners) if owner in donate)
     return Call(kind, tuple(x.shape for x in tensors), tensors, rebuild, symbolic, donated)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from functools import cache
+from typing import Any
 
 import jax
 from jax._src import config, core
@@ -16,6 +17,15 @@ _ONLY_PRODUCTS = {
 def is_tracing() -> bool:
     """Whether a transformation is active. Arguments miss tracers that are closed over."""
     return not core.trace_state_clean()
+
+
+def mapped_axes(closed: Any) -> list[Any]:
+    """Return the names of the axes of a jax.vmap that a jaxpr's collectives run over.
+
+    They show only as effects, whose class is not public.
+    """
+    names = (each.name for each in closed.effects if isinstance(each, core.NamedAxisEffect))
+    return [name for name in names if name not in jax.sharding.get_abstract_mesh().manual_axes]
 
 
 def settings() -> Hashable:

@@ -9,6 +9,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
 from lowtide.backends.jax.arguments import bind
+from lowtide.backends.jax.results import packed
 from lowtide.backends.jax.tracing import Inlined, trace
 from lowtide.backends.protocol import CUT, Call, Program
 
@@ -23,14 +24,15 @@ def any_size(fn: Callable[..., Any], call: Call, stream: int, xla: bool) -> Prog
     run = Inlined(fn, call).run
     if call.symbolic:
         return run
-    compiled = jax.jit(lambda *tensors: run(tensors), donate_argnums=call.donated)
-    return lambda tensors: compiled(*tensors)
+    compiled = jax.jit(lambda *tensors: packed(run(tensors)), donate_argnums=call.donated)
+    return lambda tensors: compiled(*tensors).unpacked()
 
 
 def leaves(result: Any) -> list[tuple[str, np.ndarray]]:
     return [
         (jax.tree_util.keystr(path), _as_numpy(leaf))
         for path, leaf in jax.tree.leaves_with_path(result)
+        if isinstance(leaf, jax.Array | np.ndarray | np.generic)
     ]
 
 

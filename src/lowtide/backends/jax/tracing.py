@@ -12,6 +12,7 @@ from lowtide.backends.jax.emit.staged import StagedTrace
 from lowtide.backends.jax.emit.trace import Trace
 from lowtide.backends.jax.jaxpr import shard_maps
 from lowtide.backends.jax.jaxpr.equations import Flat, flatten
+from lowtide.backends.jax.results import packed
 from lowtide.backends.protocol import Call, Program
 from lowtide.graph import Graph
 from lowtide.notices import caution
@@ -39,7 +40,8 @@ def trace(
         )
         return Inlined(fn, call)
 
-    closed, results = jaxpr_of(Inlined(fn, call).run, call.tensors)
+    run = Inlined(fn, call).run
+    closed, results = jaxpr_of(lambda tensors: packed(run(tensors)), call.tensors)
     if any(map(_names_shardings, closed.eqns)):
         caution(
             "a plan cannot follow the in_shardings and out_shardings of a jax.jit inside it. "
@@ -73,7 +75,10 @@ def jaxpr_of(fn: Callable[..., Any], *examples: Any) -> tuple[Any, Any]:
             phrase in str(error) for phrase in _NEEDS_A_VALUE
         ):
             raise
-        hint = "Python numbers are traced too; fix one with functools.partial."
+        hint = (
+            "Python numbers are traced too. To fix an argument of lowtide.function, name it in "
+            "static_argnums or static_argnames."
+        )
         raise trace_error(error, f"{reason}\n{hint}") from error
 
 

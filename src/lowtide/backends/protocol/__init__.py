@@ -19,6 +19,7 @@ from lowtide.backends.protocol.device import Device
 from lowtide.backends.protocol.eager import Eager, Tracer
 from lowtide.backends.protocol.input_gradients import InputGradients
 from lowtide.backends.protocol.loops import Chooser, Loops
+from lowtide.backends.protocol.objects import Objects, PureFunction, Split
 from lowtide.backends.protocol.steps import (
     CUT,
     SALVAGE,
@@ -58,13 +59,16 @@ __all__ = [
     "JointProgram",
     "JointTrace",
     "Loops",
+    "Objects",
     "OpenTrace",
     "Planning",
     "Program",
+    "PureFunction",
     "Rehearsal",
     "SecondRun",
     "Shapes",
     "Site",
+    "Split",
     "Steps",
     "Tapes",
     "Tensor",
@@ -88,6 +92,7 @@ class Backend:
     tapes: Tapes | None = None
     blocks: Blocks | None = None
     input_gradients: InputGradients | None = None
+    objects: Objects | None = None
     eager: Eager | None = None
     varying: Varying | None = None
 

@@ -43,6 +43,8 @@ class Call:
     """False if `tensors` are only shapes and dtypes."""
     is_declared_open: bool = False
     """Whether the framework itself would trace the function without the sizes that are None."""
+    finish: Callable[[Any], Any] | None = None
+    """Takes a program's result, updates the objects among the arguments, and returns the rest."""
 
 
 class Rehearsal(NamedTuple):

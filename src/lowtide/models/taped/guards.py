@@ -5,7 +5,6 @@ flags become part of its cache key, and tensors become arguments.
 """
 
 import argparse
-import dis
 import enum
 import functools
 import numbers
@@ -29,6 +28,7 @@ from lowtide.backends.protocol import Eager
 from lowtide.models import kinds
 from lowtide.models.keras.private import BOOKKEEPING, is_private_table, stored_value
 from lowtide.runtime.cache_keys import ByIdentity, static_key
+from lowtide.runtime.closures import global_names, mentioned_names
 from lowtide.runtime.user_code import is_users
 
 PLAIN = (bool, int, float, complex, str, type(None))
@@ -237,9 +237,9 @@ class Guards:
         if not _is_users_file(fn.__code__.co_filename):
             self.visit(getattr(fn, "__wrapped__", None) or vars(fn).get("original"))
             return
-        self._mentioned.update(_mentioned_names(fn.__code__))
+        self._mentioned.update(mentioned_names(fn.__code__))
         self._note((fn.__defaults__, fn.__kwdefaults__), None)
-        names = (name for name in _global_names(fn.__code__) if name in fn.__globals__)
+        names = (name for name in global_names(fn.__code__) if name in fn.__globals__)
         places = [*map(Place, fn.__closure__ or ()), *(Place(fn.__globals__, n) for n in names)]
         for place in places:
             try:
@@ -343,21 +343,3 @@ def _is_defined_by_user(target: type | types.ModuleType) -> bool:
 
 
 _is_users_file = functools.lru_cache(maxsize=1024)(is_users)
-
-
-@functools.lru_cache(maxsize=1024)
-def _mentioned_names(code: types.CodeType) -> frozenset[str]:
-    inner = (item for item in code.co_consts if isinstance(item, types.CodeType))
-    return frozenset(code.co_names).union(*map(_mentioned_names, inner))
-
-
-@functools.lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(_loaded_globals(code)))
-
-
-def _loaded_globals(code: types.CodeType) -> Iterator[str]:
-    yield from (step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _loaded_globals(constant)

@@ -18,7 +18,10 @@ from lowtide.graph.compilation import Compilation
 
 
 class Whole:
-    """Compiles any equations that lead from the inputs of `flat` to its results."""
+    """Compiles any equations that lead from the inputs of `flat` to its results.
+
+    `structure` is that of the results as a `Packed`.
+    """
 
     def __init__(self, flat: Flat, structure: Any, tensors: Sequence[Any]) -> None:
         self.flat, self.structure = flat, structure
@@ -60,14 +63,14 @@ class Whole:
         structure = self.structure
         shardings = [self.compiler.shardings.get(value) for value in self.flat.arguments]
         if not any(shardings):
-            return lambda arrays: structure.unflatten(run(arrays))
+            return lambda arrays: structure.unflatten(run(arrays)).unpacked()
 
         def program(arrays: Sequence[Any]) -> Any:
             placed = [
                 x if getattr(x, "committed", False) else jax.device_put(x, sharding)
                 for x, sharding in zip(arrays, shardings, strict=True)
             ]
-            return structure.unflatten(run(placed))
+            return structure.unflatten(run(placed)).unpacked()
 
         return program
 

@@ -31,6 +31,7 @@ from lowtide.backends.protocol import Planning
 from lowtide.backends.protocol.blocks import Block
 from lowtide.devices.links import HOST
 from lowtide.devices.pinned import check_host_room
+from lowtide.errors import UnsupportedError
 from lowtide.graph import Graph
 from lowtide.graph.passes.fusion import fused
 from lowtide.graph.passes.partition import split
@@ -53,11 +54,21 @@ def checkpoint(
 
     closed, like = jaxpr_of(traced)
     pure = without_closure(closed)
-    forward: Forward = partial(_whole, pure)
-    if planning:
-        planned = partial(_planned, pure, like, planning, swap)
-        forward = planned if strict else partial(_of_any_order, planned, forward)
-    results = iter(with_gradient(pure, forward, closed.consts))
+    if axes := private.mapped_axes(closed):
+        # JAX runs a custom gradient outside the map, where the axis has no name any more.
+        if strict:
+            raise UnsupportedError(
+                f"This block works across the axis {axes[0]!r} of a jax.vmap, as BatchNorm does, "
+                "and a plan inside the map sees only one row. Put the checkpoint around the "
+                "jax.vmap, leave out its budget and swap, or give the step to lowtide.function."
+            )
+        results = iter(jax.checkpoint(pure)(*closed.consts))
+    else:
+        forward: Forward = partial(_whole, pure)
+        if planning:
+            planned = partial(_planned, pure, like, planning, swap)
+            forward = planned if strict else partial(_of_any_order, planned, forward)
+        results = iter(with_gradient(pure, forward, closed.consts))
     return structure[0].unflatten(next(results) if isinstance(x, jax.Array) else x for x in leaves)
 
 
