@@ -24,11 +24,11 @@ class GuardedFunction(PlannedFunction):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._entry = hooks.outside_compiler(type(self).run_uncompiled)
+        self._uncompiled = hooks.outside_compiler(type(self).run_uncompiled)
         hooks.skip_frames(GuardedFunction.__call__)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._entry(self, args, kwargs)
+        return self._uncompiled(self, args, kwargs)
 
     def run_uncompiled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         backend = self.backend(args, kwargs)
