@@ -79,7 +79,7 @@ def test_equal_settings_share_a_plan():
 def test_explain_and_verify_follow_them():
     planned = lowtide.function(head, static_argnames="count")
     assert lowtide.explain(planned, fw.constant(X), 2).fits
-    assert lowtide.verify(planned, fw.constant(X), count=2).compared == 1
+    assert lowtide.verify(planned, fw.constant(X), count=2).largest_difference == 0
 
 
 @pytest.mark.parametrize("make", [list, np.asarray, fw.constant])
