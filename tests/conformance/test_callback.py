@@ -39,3 +39,16 @@ def test_each_epoch_has_its_own_peak_in_every_log(library, tmp_path):
     assert second > MIB
     with open(tmp_path / "log.csv") as file:
         assert [float(row["peak_bytes"]) for row in csv.DictReader(file)] == [first, second]
+
+
+def test_a_limited_model_logs_and_reports_measurements_beside_estimates(library):
+    model, (x, y) = lowtide.limit(compiled(library), "80%"), batch()
+    assert lowtide.explain(model, x, y).measured is None
+    history = model.fit(x, y, ROWS, epochs=3, callbacks=[lowtide.log_peak()], verbose=0).history
+    report = lowtide.explain(model, x, y)
+    assert history["estimated_peak_bytes"] == [report.peak] * 3
+    assert history["estimated_step_seconds"] == [report.step_seconds] * 3
+    assert report.resident < report.measured.peak < 2 * report.peak
+    assert 0 < report.measured.step_seconds <= max(history["step_seconds"])
+    assert "measured time" in str(report)
+    assert lowtide.explain(model, x, y, budget="90%").measured is None

@@ -12,6 +12,7 @@ from helpers import FEATURES, ROWS, batch, compiled, stack
 
 import lowtide
 from lowtide.cli import main
+from lowtide.transforms.function import PlannedFunction
 
 pytestmark = pytest.mark.rotates
 
@@ -146,3 +147,12 @@ def test_an_error_is_one_line_without_the_start_up_logs():
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "")
     assert re.fullmatch(r"lowtide: error: .*Did you mean ResNet50.*\n", done.stderr)
+
+
+def test_other_batch_sizes_come_from_the_one_trace(command, monkeypatch):
+    traces, trace = [], PlannedFunction.trace
+    monkeypatch.setattr(PlannedFunction, "trace", lambda *a: traces.append(1) or trace(*a))
+    model, options = compiled(keras, depth=8), ("--budget=500MB", "--no-split", "--json")
+    _, out, _ = command("plan", model, "--batch-size", 2**19, *options)
+    assert json.loads(out)["largest_batch"]["planned"] not in (0, 2**19)
+    assert len(traces) == 1

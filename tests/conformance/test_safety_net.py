@@ -71,8 +71,8 @@ def test_if_no_plan_helps_the_excess_is_named(budget):
 def test_a_step_that_fits_is_measured_only_at_first(monkeypatch):
     runs, run = [], Watch.run
     monkeypatch.setattr(Watch, "run", lambda *given: runs.append(1) or run(*given))
-    assert not train(lowtide.limit(compiled(keras), "80%"), 4)
-    assert 1 <= len(runs) <= 2
+    assert not train(lowtide.limit(compiled(keras), "80%"), 7)
+    assert len(runs) == 4
 
 
 @pytest.mark.parametrize("trained", [False, True])

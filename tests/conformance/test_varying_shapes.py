@@ -1,6 +1,7 @@
 """Batches of many lengths under one budget."""
 
 import re
+from contextlib import ExitStack
 
 import framework as fw
 import keras
@@ -64,11 +65,12 @@ def test_one_trace_serves_a_fit_and_each_length_keeps_the_budget():
     data, calls = batches([(16, length) for length in LENGTHS] + [(5, 400)]), []
     budget = budget_for(data[-2])
     model = lowtide.limit(sequence_model(calls), budget)
-    model.optimizer.build(model.trainable_weights)
-    model.fit((pair for pair in data), steps_per_epoch=len(data), shuffle=False, verbose=0)
+    added, block = [], ExitStack()
+    meter = keras.callbacks.LambdaCallback(
+        on_train_batch_begin=lambda *_: added.append(block.enter_context(lowtide.measure())),
+        on_train_batch_end=lambda *_: block.close(),
+    )
+    options = {"steps_per_epoch": len(data), "shuffle": False, "verbose": 0}
+    model.fit((pair for pair in data), callbacks=[meter], **options)
     assert len(calls) == 1
-    for x, y in data:
-        with lowtide.measure() as measured:
-            model.train_on_batch(x, y)
-        assert measured.added <= budget
-    assert len(calls) <= 3
+    assert budget / 2 < max(step.added for step in added) <= budget
