@@ -185,7 +185,10 @@ def test_an_open_size_leaves_a_guard_when_it_is_compared_or_made_a_number():
     assert private.example_of(made.shape[0]) == 21
     assert not private.guards_of(environment)
     assert size > 5
-    assert [bool(private.guards_of(environment)[0].subs(symbol, n)) for n in (5, 6)] == [False, True]
+    assert [bool(private.guards_of(environment)[0].subs(symbol, n)) for n in (5, 6)] == [
+        False,
+        True,
+    ]
     assert int(size) == 7
     assert not private.guards_of(environment)[-1].subs(symbol, 8)
 

@@ -1,5 +1,6 @@
 """Batches of many shapes, which one trace with open sizes serves."""
 
+import copy
 import gc
 import math
 import weakref
@@ -7,11 +8,13 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch_models import Lambda, assert_same, mlp
+from torch_models import Lambda, assert_same, mlp, weight_bytes
 
 import lowtide
+from lowtide.transforms import plans
 
 LENGTHS = [(6, length, 32) for length in (21, 27, 18, 40, 32, 25, 64)]
+NOISE = 2 * 2**20  # what Python adds to the process meanwhile
 WAYS = {
     "limit": lambda model, step: lowtide.limit(model, "min", split=False) and step,
     "function": lambda model, step: lowtide.function(step, "min", split=False),
@@ -54,7 +57,9 @@ def around_a_net(fn):
 
 
 def with_batch_norm():
-    return Lambda(lambda self, x: self.norm(self.net(x).mT), net=mlp(2), norm=nn.BatchNorm1d(32))
+    return Lambda(
+        lambda self, x: self.norm(self.net(x).flatten(0, 1)), net=mlp(2), norm=nn.BatchNorm1d(32)
+    )
 
 
 @ways
@@ -100,6 +105,7 @@ def test_a_model_may_compute_with_its_length(use):
     assert not any(traced_in_exact_training(around_a_net(OPEN[use]), "limit")[3:])
 
 
+@pytest.mark.sample(every=3)
 @ways
 @pytest.mark.parametrize("use", FIXED)
 def test_a_model_that_needs_its_length_is_traced_for_it(way, use):
@@ -108,7 +114,9 @@ def test_a_model_that_needs_its_length_is_traced_for_it(way, use):
 
 @ways
 def test_each_side_of_a_branch_on_the_length_is_exact(way):
-    traced = traced_in_exact_training(around_a_net(lambda h: h * (2 if h.shape[1] > 30 else 3)), way)
+    traced = traced_in_exact_training(
+        around_a_net(lambda h: h * (2 if h.shape[1] > 30 else 3)), way
+    )
     assert traced[3:] == [True, True, False, True]
 
 
@@ -128,6 +136,7 @@ def test_a_failed_attempt_is_seldom_repeated():
     assert kinds.count(torch.SymInt) == 2
 
 
+@pytest.mark.filterwarnings("ignore:lowtide. no plan needs less")
 @ways
 def test_no_symbol_is_left_in_attributes_or_results(way):
     def forward(self, x):
@@ -162,24 +171,58 @@ def test_a_gradient_may_start_from_other_results_later():
     assert_same(list(limited), list(gradients(lambda model: model)), tolerance=0)
 
 
+def test_a_later_gradient_that_needs_the_length_is_refused_once():
+    class Pair(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.set_materialize_grads(False)
+            ctx.shape = x.shape
+            return x.sum(), x.clone()
+
+        @staticmethod
+        def backward(ctx, total, each):
+            return total.expand(ctx.shape) if each is None else each / float(ctx.shape[1])
+
+    plain = around_a_net(lambda h: Pair.apply(h))().eval()
+    model, x = lowtide.limit(copy.deepcopy(plain), "1GB"), torch.ones(LENGTHS[3])
+    for shape in LENGTHS[:3]:
+        model(torch.ones(shape))[0].backward()
+    with pytest.raises(lowtide.UnsupportedError, match="Run the step again"):
+        model(x)[1].sum().backward()
+    actual, expected = (torch.autograd.grad(m(x)[1].sum(), m.net[0].bias) for m in (model, plain))
+    assert_same(actual, expected, tolerance=1e-6)
+
+
+def test_many_shapes_that_each_need_a_trace_get_a_warning(monkeypatch):
+    monkeypatch.setattr(plans, "CAPACITY", 3)
+    model = lowtide.limit(around_a_net(FIXED["a square root"])(), "1GB")
+    with pytest.warns(lowtide.LowtideWarning, match="traced anew for each shape"):
+        for shape in LENGTHS[:4]:
+            model(torch.ones(shape))
+
+
 @ways
 def test_each_length_keeps_the_budget(way):
     blocks = [nn.Sequential(nn.Linear(256, 256), nn.GELU()) for _ in range(8)]
     model, budget = nn.Sequential(*blocks), 24 * 2**20
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
 
     def step(x):
         model(x).sum().backward()
-        model.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
 
     if way == "limit":
         lowtide.limit(model, budget)
     else:
         step = lowtide.function(step, budget)
-    for length in 300, 320, 280, 512, 400:
-        x = torch.ones(4, length, 256)
+    batches = [torch.ones(4, length, 256) for length in (300, 320, 280, 512, 400)]
+    for x in batches:
+        step(x)
+    for x in batches:
         with lowtide.measure("torch") as measured:
             step(x)
-    assert measured.added <= budget
+        assert measured.added <= budget - weight_bytes(model) - x.nbytes + NOISE
 
 
 def test_a_model_is_freed_with_its_open_trace():

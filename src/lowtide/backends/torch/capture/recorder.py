@@ -44,7 +44,9 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
     def __init__(self, tensors: Sequence[torch.Tensor], sizes: OpenSizes | None = None) -> None:
         super().__init__()
         self.sizes = sizes
-        self.builder = Builder(devices.device_of(tensors), sizes.conditions.stencils if sizes else None)
+        self.builder = Builder(
+            devices.device_of(tensors), sizes.conditions.stencils if sizes else None
+        )
         self.aliases, self.scopes = Aliases(self.builder), Scopes()
         self.captured: dict[int, torch.Tensor] = {}
         """By their inputs, the real tensors that the step has reached by itself."""
@@ -102,7 +104,9 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
             source = real.detach().clone() if sizes is None else Literal(sizes, real)
             with self._fake_mode:
                 layout = rewrites.Layout.of(real)
-                fake = aten.lift_fresh.default(real) if sizes is None else layout.empty(layout.shape)
+                fake = (
+                    aten.lift_fresh.default(real) if sizes is None else layout.empty(layout.shape)
+                )
         kernel = Kernel(torch.clone, (source,))
         self.builder.add("tensor", kernel, (), [self._own(fake)], kind="copy")
         return fake.requires_grad_(real.requires_grad)
@@ -173,7 +177,11 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         """Whether a copy gives all of a tensor's memory what a conversion of `source` would."""
         alias = self.alias_of(target)
         is_own = alias.parent is None and alias.input is None
-        return is_own and _lie_alike(target, source) and not (target.is_complex() or source.is_complex())
+        return (
+            is_own
+            and _lie_alike(target, source)
+            and not (target.is_complex() or source.is_complex())
+        )
 
     def _replace(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         """Record a copy that does not need the old contents, nor the memory that holds them."""
