@@ -187,6 +187,7 @@ def test_a_later_gradient_that_needs_the_length_is_refused_once():
     model, x = lowtide.limit(copy.deepcopy(plain), "1GB"), torch.ones(LENGTHS[3])
     for shape in LENGTHS[:3]:
         model(torch.ones(shape))[0].backward()
+        model.zero_grad()
     with pytest.raises(lowtide.UnsupportedError, match="Run the step again"):
         model(x)[1].sum().backward()
     actual, expected = (torch.autograd.grad(m(x)[1].sum(), m.net[0].bias) for m in (model, plain))
@@ -196,9 +197,10 @@ def test_a_later_gradient_that_needs_the_length_is_refused_once():
 def test_many_shapes_that_each_need_a_trace_get_a_warning(monkeypatch):
     monkeypatch.setattr(plans, "CAPACITY", 3)
     model = lowtide.limit(around_a_net(FIXED["a square root"])(), "1GB")
+    for shape in LENGTHS[:3]:
+        model(torch.ones(shape))
     with pytest.warns(lowtide.LowtideWarning, match="traced anew for each shape"):
-        for shape in LENGTHS[:4]:
-            model(torch.ones(shape))
+        model(torch.ones(LENGTHS[3]))
 
 
 @ways

@@ -177,8 +177,8 @@ class TracedCall:
         given = {index: value for index in bucket if (value := gradients[index]) is not None}
         size = sum(self._bytes_of(index) for index in given if not self._adds_up[index])
         made, inputs = [builder.value(Value(size, dense=False))], tuple(given.values())
-        facts = {"effect": True, "kind": "shape", "writes": (self._earlier,), "reuses": inputs}
-        return builder.add("gradients", _NOTHING, inputs, made, **facts)
+        facts: dict[str, Any] = {"kind": "shape", "writes": (self._earlier,), "reuses": inputs}
+        return builder.add("gradients", _NOTHING, inputs, made, effect=True, **facts)
 
 
 class JointTrace:
