@@ -67,8 +67,8 @@ def test_one_trace_serves_a_fit_and_each_length_keeps_the_budget():
     model = lowtide.limit(sequence_model(calls), budget)
     added, block = [], ExitStack()
     meter = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda *_: added.append(block.enter_context(lowtide.measure())),
-        on_train_batch_end=lambda *_: block.close(),
+        on_train_batch_begin=lambda *_, **__: added.append(block.enter_context(lowtide.measure())),
+        on_train_batch_end=lambda *_, **__: block.close(),
     )
     options = {"steps_per_epoch": len(data), "shuffle": False, "verbose": 0}
     model.fit((pair for pair in data), callbacks=[meter], **options)
