@@ -1,0 +1,69 @@
+"""Compares the extra time that lowtide announces with the one that is measured.
+
+python benchmarks/estimates.py [MODEL ...] [--backend jax]
+
+Each model gets the tightest share of its plain step memory that the other benchmarks give it.
+"""
+
+import argparse
+from functools import partial
+
+import recurrent
+import slicing
+from curves import limited
+from harness import ENVIRONMENTS, race
+from shares import budget_for, plain_contender, start
+
+WHOLE = {
+    "densenet121": "1/10",
+    "densenet-bc-100": "1/6",
+    "resnet50": "1/4",
+    "unet": "1/4",
+    "transformer": "1/4",
+    "chain": "1/11",
+}
+# The estimates were not tuned on these.
+APPLICATIONS = dict.fromkeys(["MobileNetV2", "Xception", "ResNet50V2"], "1/3")
+
+
+def build(name):
+    import zoo
+
+    return zoo.application(name, batch=8) if name in APPLICATIONS else zoo.MODELS[name]()
+
+
+CASES = {
+    **{name: (partial(build, name), share) for name, share in (WHOLE | APPLICATIONS).items()},
+    **{
+        f"sliced-{n}": (partial(slicing.build, n, {}), s[0]) for n, (s, _) in slicing.SWEEPS.items()
+    },
+    **{n: (partial(recurrent.build, n), share) for n, share in recurrent.SHARES.items()},
+}
+
+
+def compare(name, backend, rounds):
+    model, share = CASES[name]
+    plain = plain_contender(model, backend)
+    planned = start(name, model, partial(limited, budget_for(share, plain)), backend)
+    if planned is None:
+        plain.close()
+        return
+    before, after = race([plain, planned], rounds)
+    measured = after.median / before.median - 1
+    error = f"{100 * (after.announced - measured):+.0f}"
+    print(f"| {name} | {share} | {after.announced:.0%} | {measured:.0%} | {error} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", help=f"among: {', '.join(CASES)}")
+    parser.add_argument("--backend", choices=ENVIRONMENTS, default="tensorflow")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    print("| Model | Step memory | Estimated | Measured | Error in points |\n|---|--:|--:|--:|--:|")
+    for name in args.names or [n for n in CASES if n != "scanned" or args.backend == "jax"]:
+        compare(name, args.backend, args.rounds)
+
+
+if __name__ == "__main__":
+    main()
