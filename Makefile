@@ -10,7 +10,7 @@ PYTEST := -m pytest -q -n 2 --dist worksteal
 # Compiling takes most of JAX's time. The second flag halves it, but TensorFlow does not know it.
 QUICK_JAX := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 
-.PHONY: test test-all test-oldest test-newest fuzz lint demo bench
+.PHONY: test test-all test-oldest test-newest test-install fuzz lint demo bench
 
 test-all: PYTEST += --all
 test test-all: lint
@@ -29,6 +29,21 @@ test-newest:
 	$(NEWEST)/bin/python -m pip install --quiet --upgrade --editable ".[jax]" \
 		jax keras optax scipy pytest pytest-xdist
 	$(NEWEST)/bin/python $(PYTEST) --backend jax
+
+# Each framework alone in a new environment, with lowtide from a wheel and then from the last commit.
+# PyTorch has the version of `dev`.
+test-install:
+	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; pip="$$work/env/bin/pip --quiet"; \
+	for extra in torch tensorflow jax; do \
+		$(PYTHON) -m venv --clear $$work/env; \
+		$$pip wheel --no-deps --wheel-dir $$work .; \
+		test $$extra != torch || $$pip install torch==2.13.0; \
+		for source in file://$$(echo $$work/*.whl) git+file://$(CURDIR)@$$(git rev-parse HEAD); do \
+			$$pip install "lowtide[$$extra] @ $$source"; \
+			env -u KERAS_BACKEND -u PYTHONPATH $$work/env/bin/lowtide demo; \
+			$$pip uninstall --yes lowtide; \
+		done; \
+	done
 
 # Fresh seeds on every run. The threshold lets freed arrays leave the process's memory.
 fuzz: $(READY)

@@ -31,7 +31,7 @@ def test_help_needs_no_framework(words):
     assert "lowtide" in done.stdout
 
 
-@pytest.mark.parametrize("words", ["demo", "plan ResNet50"])
+@pytest.mark.parametrize("words", ["demo --backend tensorflow", "plan ResNet50"])
 def test_a_missing_framework_is_answered_with_the_install_command(words):
     done = without_frameworks(*words.split())
     assert done.returncode == 1
@@ -54,6 +54,7 @@ def test_debug_lets_the_exception_through():
     [
         "demo --budget lots",
         "demo --steps 1",
+        "demo --backend mxnet",
         "plan m.keras --batch-size 0",
         "plan m.keras --input-shape None,3",
         "plan m.keras --html no/such/folder.html",

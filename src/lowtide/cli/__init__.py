@@ -17,7 +17,7 @@ _COMMANDS = {
     "plan": "show where the memory of a training step goes and what would fit, without running it",
     "verify": "run one plain and one planned step on random data, and compare the results",
     "gradients": "write d(output)/d(input) of a model for every row of a data set",
-    "demo": "train a DenseNet, plain and then within a budget",
+    "demo": "train a small model within a budget and plainly, and compare memory, time and results",
 }
 _STYLES = re.compile(r"\x1b\[\d+m")  # Keras puts some of its messages in bold
 

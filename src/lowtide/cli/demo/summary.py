@@ -1,0 +1,66 @@
+"""What the demo prints."""
+
+from lowtide.budget import format_bytes
+from lowtide.cli.demo import task
+from lowtide.cli.demo.comparison import FACTOR, Comparison, Difference
+from lowtide.cli.demo.training import Run
+from lowtide.reports.render.text import in_columns
+
+AGAIN = "plain again"
+NUDGED = "plain, first weights off by one rounding"
+
+_METERS = {
+    "allocator": "measured by the framework's allocator",
+    "process": "measured as the growth of the process",
+    "upper bound": "at most: this meter cannot forget an earlier peak",
+}
+
+
+def introduction(batches: task.Batches, on_host: bool) -> str:
+    return (
+        f"A network of {task.BLOCKS} residual blocks with BatchNorm and Dropout learns to read "
+        f"noisy digits,\nin {batches.steps} steps of {batches.rows:,} on the "
+        f"{'CPU' if on_host else 'GPU'}.\n"
+    )
+
+
+def tables(plain: Run, limited: Run, compared: Comparison) -> str:
+    return "\n".join([*_side_by_side(plain, limited), "", *_differences(compared)])
+
+
+def conclusion(plain: Run, limited: Run, compared: Comparison) -> str:
+    """Return the last line, for a comparison that has passed its check."""
+    how = "bit for bit" if compared.is_exact else "up to rounding"
+    return (
+        f"Same results, {how}, in {limited.memory.added / plain.memory.added:.0%} of the memory "
+        f"and {limited.seconds / plain.seconds:.2f}x the time."
+    )
+
+
+def _side_by_side(plain: Run, limited: Run) -> list[str]:
+    runs, last = (plain, limited), len(plain.losses) - 1
+    # If either figure is only a bound, that is the limited one, whose peak is lower.
+    meter = _METERS[limited.memory.source]
+    rows = [
+        ("", "plain", "limited", ""),
+        ("memory of a step", *(format_bytes(run.memory.added) for run in runs), meter),
+        ("time of a step", *(f"{1000 * run.seconds:,.0f} ms" for run in runs), ""),
+    ]
+    for index in sorted({0, last // 2, last}):
+        rows.append((f"loss at step {index + 1}", *(f"{run.losses[index]:.4f}" for run in runs), ""))
+    return in_columns(rows, right=(1, 2))
+
+
+def _differences(compared: Comparison) -> list[str]:
+    def row(name: str, difference: Difference) -> tuple[str, ...]:
+        figures = difference.losses, difference.weights
+        return f"  {name}", *("0" if figure == 0 else f"{figure:.1e}" for figure in figures)
+
+    rows = [
+        ("Largest relative difference from plain", "losses", "weights"),
+        row("limited", compared.limited),
+        row(AGAIN, compared.again),
+        row(NUDGED, compared.nudged),
+        row(f"allowed for limited: {FACTOR}x plain's own", compared.allowed),
+    ]
+    return in_columns(rows, right=(1, 2))
