@@ -38,7 +38,7 @@ test-install:
 		$(PYTHON) -m venv --clear $$work/env; \
 		$$pip wheel --no-deps --wheel-dir $$work .; \
 		test $$extra != torch || $$pip install torch==2.13.0; \
-		for source in file://$$(echo $$work/*.whl) git+file://$(CURDIR)@$$(git rev-parse HEAD); do \
+		for source in file://$$(echo $$work/*.whl) git+file://$(CURDIR)@$$(git rev-parse --abbrev-ref HEAD); do \
 			$$pip install "lowtide[$$extra] @ $$source"; \
 			env -u KERAS_BACKEND -u PYTHONPATH $$work/env/bin/lowtide demo; \
 			$$pip uninstall --yes lowtide; \

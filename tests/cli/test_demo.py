@@ -65,7 +65,7 @@ def test_a_bound_on_memory_is_not_shown_as_a_measurement():
     limited = run(memory=20, source="upper bound")
     compared = compare(run(), limited, run(), NOISY)
     assert "at most" in summary.tables(run(), limited, compared)
-    assert "in at most 20% of the memory" in summary.conclusion(run(), limited, compared)
+    assert "in at most 20 B" in summary.conclusion(run(), limited, compared)
 
 
 @pytest.fixture

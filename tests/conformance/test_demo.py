@@ -15,7 +15,6 @@ pytestmark = pytest.mark.rotates
 @pytest.fixture(autouse=True)
 def _small(monkeypatch):
     monkeypatch.setattr(task, "BLOCKS", 4)
-    monkeypatch.setattr(task, "CPU_ROWS", 8192)
 
 
 def test_it_saves_memory_learns_and_finds_the_same_results(capsys):

@@ -77,6 +77,8 @@ def title(backend: str) -> str:
 
 def trainer_on(backend: str) -> Trainer:
     """Import the framework, and build the demo's model in it."""
+    # OpenMP's threads spin as they wait, which makes PyTorch many times slower on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     require(backend, backend)
     if backend == "torch":
         from lowtide.cli.demo.on_torch import TorchTrainer

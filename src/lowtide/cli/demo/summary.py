@@ -31,15 +31,15 @@ def tables(plain: Run, limited: Run, compared: Comparison) -> str:
 def conclusion(plain: Run, limited: Run, compared: Comparison) -> str:
     """Return the last line, for a comparison that has passed its check."""
     how = "bit for bit" if compared.is_exact else "up to rounding"
-    return (
-        f"Same results, {how}, in {limited.memory.added / plain.memory.added:.0%} of the memory "
-        f"and {limited.seconds / plain.seconds:.2f}x the time."
-    )
+    memory = f"{limited.memory.added / plain.memory.added:.0%} of the memory"
+    if limited.memory.source == "upper bound":  # plain's may be one too, so a share says nothing
+        memory = f"at most {format_bytes(limited.memory.added)}"
+    slowdown = limited.seconds / plain.seconds
+    return f"Same results, {how}, in {memory} and {slowdown:.1f}x the time."
 
 
 def _side_by_side(plain: Run, limited: Run) -> list[str]:
     runs, last = (plain, limited), len(plain.losses) - 1
-    # If either figure is only a bound, that is the limited one, whose peak is lower.
     meter = _METERS[limited.memory.source]
     rows = [
         ("", "plain", "limited", ""),
@@ -47,7 +47,9 @@ def _side_by_side(plain: Run, limited: Run) -> list[str]:
         ("time of a step", *(f"{1000 * run.seconds:,.0f} ms" for run in runs), ""),
     ]
     for index in sorted({0, last // 2, last}):
-        rows.append((f"loss at step {index + 1}", *(f"{run.losses[index]:.4f}" for run in runs), ""))
+        rows.append(
+            (f"loss at step {index + 1}", *(f"{run.losses[index]:.4f}" for run in runs), "")
+        )
     return in_columns(rows, right=(1, 2))
 
 

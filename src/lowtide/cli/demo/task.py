@@ -16,8 +16,8 @@ BLOCKS = 16
 WIDTH = 64
 DROPOUT = 0.1
 LEARNING_RATE = 0.05
-CPU_ROWS = 8192
-GPU_ROWS = 65536  # with fewer, a card would mostly wait for its kernels to be launched
+CPU_ROWS = 6000
+GPU_ROWS = 100_000  # with fewer, a card would mostly wait for its kernels to be launched
 
 _NOISE = 0.3
 _FONT = (
