@@ -31,11 +31,12 @@ test-newest:
 	$(NEWEST)/bin/python $(PYTEST) --backend jax
 
 # Each framework alone in a new environment, with lowtide from a wheel and then from the last commit.
-# PyTorch has the version of `dev`.
+# Older pips refuse a git+file URL. PyTorch has the version that `dev` pins.
 test-install:
 	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; pip="$$work/env/bin/pip --quiet"; \
 	for extra in torch tensorflow jax; do \
 		$(PYTHON) -m venv --clear $$work/env; \
+		$$pip install --upgrade pip; \
 		$$pip wheel --no-deps --wheel-dir $$work .; \
 		test $$extra != torch || $$pip install torch==2.13.0; \
 		for source in file://$$(echo $$work/*.whl) git+file://$(CURDIR)@$$(git rev-parse --abbrev-ref HEAD); do \
