@@ -9,8 +9,6 @@ import lowtide
 from lowtide.cli import main
 from lowtide.cli.demo import task
 
-pytestmark = pytest.mark.rotates
-
 
 @pytest.fixture(autouse=True)
 def _small(monkeypatch):

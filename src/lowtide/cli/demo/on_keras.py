@@ -47,7 +47,8 @@ def _turn_off_tf32() -> None:
     if keras.backend.backend() == "jax":
         import jax
 
-        jax.config.update("jax_default_matmul_precision", "highest")
+        option = "jax_default_matmul_precision"
+        jax.config.update(option, "highest")  # type: ignore[no-untyped-call]
     else:
         import tensorflow as tf
 
