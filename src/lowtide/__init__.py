@@ -1,4 +1,4 @@
-"""Tell it how much memory you have, and your Keras model trains in it, with the same results."""
+"""Tell it how much memory you have, and your model trains in it, with the same results."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

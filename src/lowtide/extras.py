@@ -14,7 +14,6 @@ LIBRARIES = {
     "files": "h5py pyarrow",
     "dask": '"dask[array,distributed]"',
     "plot": "matplotlib",
-    "demo": "scikit-learn",
 }
 
 

@@ -41,7 +41,8 @@ def test_each_epoch_has_its_own_peak_in_every_log(library, tmp_path):
         assert [float(row["peak_bytes"]) for row in csv.DictReader(file)] == [first, second]
 
 
-def test_a_limited_model_logs_and_reports_measurements_beside_estimates(library):
+def test_a_limited_model_logs_and_reports_measurements_beside_estimates(library, monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # conftest.py has that in effect
     model, (x, y) = lowtide.limit(compiled(library), "80%"), batch()
     assert lowtide.explain(model, x, y).measured is None
     history = model.fit(x, y, ROWS, epochs=3, callbacks=[lowtide.log_peak()], verbose=0).history

@@ -17,6 +17,7 @@ from lowtide.planning.precedents import Findings
 
 # Outside these shares of its estimated step memory, a compiled step need not be compiled to tell.
 _DOUBTFUL = 0.5, 4
+_DOUBTFUL_ONCE_CORRECTED = 0.85, 4
 
 # A whole step can take minutes to compile. With the plain and the smallest one, that makes five.
 _ATTEMPTS = 3
@@ -68,15 +69,35 @@ class Fitter:
     def is_close(self, limit: int) -> bool:
         """Whether it takes the plain step's exact peak to tell if that fits in `limit`."""
         resident = self.trace.graph.resident
-        low, high = (resident + share * (self.planner.plain_peak - resident) for share in _DOUBTFUL)
+        shares = _DOUBTFUL if self._plain_correction is None else _DOUBTFUL_ONCE_CORRECTED
+        low, high = (resident + share * (self._plain_estimate - resident) for share in shares)
         return low <= limit <= high
 
     def plain(self, ask: bool) -> PlainPeak:
         """Return the plain step's peak. With `ask` it is the compiler's, if there is one."""
         if known := ask and self.trace.plain_peak():
+            resident = self.trace.graph.resident
+            self._corrections.add((known - resident) / max(1, self.planner.plain_peak - resident))
             return PlainPeak(known, known)
-        peak = self.planner.plain_peak
+        peak = self._plain_estimate
         return PlainPeak(peak, in_any_order(self.trace.graph.plain, peak))
+
+    @property
+    def _plain_estimate(self) -> int:
+        resident, peak = self.trace.graph.resident, self.planner.plain_peak
+        correction = self._plain_correction
+        return peak if correction is None else resident + int(correction * (peak - resident))
+
+    @cached_property
+    def _plain_correction(self) -> float | None:
+        """What a compiler has said for inputs of other sizes, as a multiple of the estimate."""
+        return max((each for each, _ in self._corrections.for_other_sizes()), default=None)
+
+    @cached_property
+    def _corrections(self) -> Findings[float]:
+        # Fusion groups a step's operations by their sizes, so only the unfused ones stay alike.
+        step = self.trace.sliceable()
+        return self.planner.precedents.about(step.graph if step else self.trace.graph, "plain")
 
     def within(self, limit: int) -> Plan | None:
         """Return the quickest plan found that fits."""

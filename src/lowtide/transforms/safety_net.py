@@ -3,6 +3,7 @@
 What a step is seen to take beyond its budget becomes a reserve, which later plans leave free.
 """
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -87,6 +88,8 @@ class Watch:
             with host.sampling() as readings:
                 result = self._timed(backend, program, tensors)
             self._note(readings.start, readings.highest, readings.end, _PROCESS_NOISE)
+            if "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+                self.latest_peak = None  # a step may have reused what earlier ones had freed
         else:
             self.is_open = False
             return self._timed(backend, program, tensors)
