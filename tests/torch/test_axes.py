@@ -85,7 +85,7 @@ def test_slices_along_each_labelled_axis_give_the_whole_result(names):
     fn, arguments = CASES[names]
     given = tuple(map(torch.as_tensor, arrays_for(arguments)))
     trace = steps.trace(partial(with_gradient, fn), steps.bind(given, {}))
-    graph, recording, checked = trace.graph, trace._recording, set()
+    graph, recording, checked = trace.graph, trace._builder.recording, set()
     values = dict.fromkeys(graph.inputs) | {v: find(given) for v, find in trace._sources.items()}
     for index, op in enumerate(graph.ops):
         inputs = {value: values[value] for value in op.inputs}

@@ -45,7 +45,8 @@ from lowtide.transforms.rehearsals import rehearsal_for
 from lowtide.transforms.rounds import room_for_calls, too_many_rounds
 
 _MANY_TRACES = 8
-_FILLED_WEIGHT = 1 / 16  # of a plan that is quick to make again, among those that are kept
+# Plans from an open trace are kept by their size, which is about 3 KB for each operation.
+_OPERATIONS_A_PLAN = 16_000
 _HEADROOM = 0.85  # a replacement plan leaves room, or each further call would need another
 _PLAN_AMONG_ROUNDS = 1 / 8  # of the room; the rest is for the inputs of a loop of unknown length
 
@@ -99,7 +100,7 @@ class TapedCalls:
         self._open = OpenCalls(backend.varying_tapes)
         self._ledgers: weakref.WeakValueDictionary[Any, Ledger] = weakref.WeakValueDictionary()
         self._warn = Warner()
-        self._granted = self._traces = 0
+        self._granted = self._traces = self._shapes_traced = 0
         self._planning = threading.RLock()
 
     def __call__(self, fn: Traceable, call: Call) -> Any:
@@ -229,7 +230,8 @@ class TapedCalls:
             filled = self._open.at(call)
             traced = self._trace(fn, call, filled, least, plain_peak)
             if traced.joint.reusable:
-                self.plans.add(call, traced, _FILLED_WEIGHT if filled else 1)
+                weight = len(filled.graph.ops) / _OPERATIONS_A_PLAN if filled else 1
+                self.plans.add(call, traced, min(1, weight))
             warn_of_guesses(self._warn, traced.joint.graph)
             if not (call.symbolic or filled):
                 self._count_trace(is_new_shape)
@@ -237,7 +239,9 @@ class TapedCalls:
 
     def _count_trace(self, is_new_shape: bool) -> None:
         """Warn if the user's Python is traced so often that training is slow."""
-        if not is_new_shape:
+        if is_new_shape:
+            self._shapes_traced += 1
+        else:
             self._traces += 1
         if self._traces > _MANY_TRACES * max(1, self.plans.shapes_met()):
             self._warn(
@@ -246,7 +250,7 @@ class TapedCalls:
                 "that it depends on keeps changing. Keep numbers that change in a "
                 "non-trainable variable, and pass tensors in as arguments.",
             )
-        elif is_new_shape and self.plans.evicted:
+        elif self._shapes_traced >= CAPACITY and self.plans.evicted:
             self._warn(
                 "shapes",
                 f"this call is traced anew for each shape, and only {CAPACITY} of those are kept. "

@@ -44,9 +44,8 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
     def __init__(self, tensors: Sequence[torch.Tensor], sizes: OpenSizes | None = None) -> None:
         super().__init__()
         self.sizes = sizes
-        self.builder = Builder(
-            devices.device_of(tensors), sizes.conditions.stencils if sizes else None
-        )
+        stencils = sizes.conditions.stencils if sizes else None
+        self.builder = Builder(devices.device_of(tensors), stencils)
         self.aliases, self.scopes = Aliases(self.builder), Scopes()
         self.captured: dict[int, torch.Tensor] = {}
         """By their inputs, the real tensors that the step has reached by itself."""
@@ -62,7 +61,10 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         """By a value whose elements are all the same, what makes one of them."""
 
     def add_input(self, like: torch.Tensor, layout: Any = None) -> tuple[int, torch.Tensor]:
-        """Add an input that a real tensor stands for, and return it with a fake that does too."""
+        """Add an input that a real tensor stands for, and return it with a fake that does too.
+
+        `layout` is one of `OpenSizes.layouts`.
+        """
         if not (private.is_plain(like) or isinstance(like, FakeTensor)):  # as in a loop's step
             raise NotImplementedError(f"it uses a {type(like).__name__} that is no dense array")
         with private.modes_paused(), self._fake_mode:
@@ -103,10 +105,10 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         with private.modes_paused():
             source = real.detach().clone() if sizes is None else Literal(sizes, real)
             with self._fake_mode:
-                layout = rewrites.Layout.of(real)
-                fake = (
-                    aten.lift_fresh.default(real) if sizes is None else layout.empty(layout.shape)
-                )
+                if sizes is None:
+                    fake = aten.lift_fresh.default(real)
+                else:
+                    fake = torch.empty(real.shape, dtype=real.dtype, device=real.device)
         kernel = Kernel(torch.clone, (source,))
         self.builder.add("tensor", kernel, (), [self._own(fake)], kind="copy")
         return fake.requires_grad_(real.requires_grad)
@@ -177,11 +179,8 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         """Whether a copy gives all of a tensor's memory what a conversion of `source` would."""
         alias = self.alias_of(target)
         is_own = alias.parent is None and alias.input is None
-        return (
-            is_own
-            and _lie_alike(target, source)
-            and not (target.is_complex() or source.is_complex())
-        )
+        is_complex = target.is_complex() or source.is_complex()
+        return is_own and _lie_alike(target, source) and not is_complex
 
     def _replace(self, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
         """Record a copy that does not need the old contents, nor the memory that holds them."""

@@ -99,9 +99,8 @@ def symbols_for(
         raise TraceError(f"{error}.") from error
     recorder.given = [value for value, _ in added]
     pairs = list(zip(tensors, (fake for _, fake in added), strict=True))
-    if any(
-        is_symbolic(size) for x, fake in pairs if stays(x) for size in fake.shape + fake.stride()
-    ):
+    fixed = (size for real, fake in pairs if stays(real) for size in (*fake.shape, *fake.stride()))
+    if any(map(is_symbolic, fixed)):
         raise TraceError("it collects a gradient in a tensor whose size varies.")
     return [
         real if stays(real) else fake.requires_grad_(real.requires_grad) for real, fake in pairs
@@ -135,10 +134,9 @@ def _from_data(recorder: Recorder, make: Any, data: Any, *args: Any, **kwargs: A
     leaves, outline = structure.flatten(data)
     if not any(map(is_symbolic, leaves)):
         return make(data, *args, **kwargs)
+    numbers = structure.unflatten(outline, map(private.example_of, leaves))
     with private.modes_paused():
-        example = make(
-            structure.unflatten(outline, map(private.example_of, leaves)), *args, **kwargs
-        )
+        example = make(numbers, *args, **kwargs)
     if is_symbolic(data) and make.__name__ == "as_tensor":  # Keras gives a number to `full` instead
         return torch.full((), data, dtype=example.dtype, device=example.device)
     return recorder.literal(example, structure.unflatten(outline, leaves))
