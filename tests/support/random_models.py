@@ -256,7 +256,7 @@ def trial(seed):
         # `explain` would give the same two figures, but only by planning once more.
         with mock.patch.object(Plans, "add", autospec=True, side_effect=Plans.add) as add:
             runs = {"min": _trained(lowtide.limit(model, "min"), data, start)}
-        entry = add.call_args.args[-1]
+        entry = add.call_args.args[2]
         plain = entry.resident + max(plain_added)
         if entry.limit > plain:
             found.remarks.add("minimum above the plain peak")

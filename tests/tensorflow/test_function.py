@@ -148,7 +148,7 @@ def test_only_so_many_plans_are_kept():
 
     @lowtide.function("min")
     def step(x):
-        graphs.add(x.graph)
+        graphs.add(x.graph if x.shape[0] else None)  # so that each size needs its own trace
         return slope(x, depth=3)
 
     lengths = range(ROWS + CAPACITY + 4, ROWS, -1)

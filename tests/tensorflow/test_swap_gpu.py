@@ -132,7 +132,9 @@ def stand_in(monkeypatch):
 
 def test_a_loop_on_a_gpu_declares_the_time_for_which_its_swaps_block(stand_in, monkeypatch):
     seconds = []
-    monkeypatch.setattr(control_flow, "declare", lambda _, cost, *sizes: seconds.append(cost))
+    monkeypatch.setattr(
+        control_flow, "declare", lambda _, effort, *__: seconds.append(effort.waiting)
+    )
     trace_scan(snapshots=9)
     trace_scan(snapshots=9, swap="host")
     least = 8 * H100.host_link().writing(4 * 2**20)

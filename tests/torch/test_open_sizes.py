@@ -123,7 +123,7 @@ def test_each_side_of_a_branch_on_the_length_is_exact(way):
 def test_both_sides_of_a_branch_get_a_trace_with_open_sizes():
     build = around_a_net(lambda h: h * (2 if h.shape[1] % 2 else 3))
     shapes = [(6, length, 32) for length in (11, 13, 15, 10, 12, 14, 16, 17, 18, 19)]
-    assert not any(traced_in_exact_training(build, "limit", shapes)[6:])
+    assert not any(traced_in_exact_training(build, "limit", shapes)[7:])
 
 
 def test_a_failed_attempt_is_seldom_repeated():

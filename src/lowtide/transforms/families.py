@@ -6,7 +6,7 @@ tensor is padded, and none is larger than was planned for.
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -16,9 +16,8 @@ from lowtide.budget import Budget
 from lowtide.planning.planner import Planner
 from lowtide.transforms.candidates import Search, as_traced
 from lowtide.transforms.decision import Decision
-from lowtide.transforms.plans import Entry, opened
+from lowtide.transforms.plans import Entry
 
-_FEW_BATCH_SIZES = 2
 _MOST_EXTRA_TIME = 0.5
 _MOST_LARGER = 1.5  # a plan for sizes that are more times larger repeats needlessly
 
@@ -26,10 +25,7 @@ _MOST_LARGER = 1.5  # a plan for sizes that are more times larger repeats needle
 @dataclass
 class Family:
     shapes: Shapes
-    trace: OpenTrace | None
-    """None if the function needs to know those sizes."""
-    has_loops: bool = False
-    """Whether a budget reaches loops in it, which takes a trace for each choice."""
+    trace: OpenTrace
     shared: dict[Shapes, Entry] = field(default_factory=dict)
     """Programs that take any sizes up to those that they were planned for."""
     too_large: dict[Shapes, float] = field(default_factory=dict)
@@ -59,7 +55,7 @@ class Family:
         None if they need a plan of their own, which may have slices.
         """
         has_no_limit_yet = search.seeks_least and not search.granted
-        if self.trace is None or not self.is_sharing or has_no_limit_yet:
+        if not self.is_sharing or has_no_limit_yet:
             return None
         up_to = cache(self.trace.up_to)
         if search.options.budget.kind in ("share", "min"):
@@ -95,17 +91,6 @@ class Family:
             tuple(rounded(place, axis) for axis in range(len(shape)))
             for place, shape in enumerate(shapes)
         )
-
-
-def shapes_to_open(met: Collection[Shapes], declared: Shapes | None) -> Shapes | None:
-    """Return the shapes for a family of those that were met, if it is time to trace one.
-
-    It is not while only a batch size varies, and has had two values. The second is usually that of
-    a last batch, and a trace with all its sizes gives the better plan.
-    """
-    shapes = opened([*met, declared] if declared else met)
-    has_open_length = any(None in shape[1:] for shape in shapes)
-    return shapes if has_open_length or len(met) > _FEW_BATCH_SIZES else None
 
 
 def _whole_and_quick(search: Search, trace: Trace) -> Decision | None:

@@ -23,7 +23,8 @@ from lowtide.runtime.loops.choices import Choice, traced_with
 from lowtide.transforms.candidates import Candidate, Search, decide, whole_batch
 from lowtide.transforms.context import declared_shapes, planning
 from lowtide.transforms.decision import Decision
-from lowtide.transforms.families import Family, shapes_to_open
+from lowtide.transforms.families import Family
+from lowtide.transforms.open_traces import OpenTraces
 from lowtide.transforms.options import Options
 from lowtide.transforms.plans import CAPACITY, Entry, Estimates, Plans, shared_shapes
 from lowtide.transforms.rehearsals import rehearsal_for
@@ -56,8 +57,8 @@ class PlannedFunction:
         prevent_unwrapping(functools.update_wrapper(self, fn, updated=()))
         self.fn, self.options = fn, options
         self.plans: Plans[Entry] = Plans()
-        self._families: Plans[Family] = Plans()
-        self._needs_sizes = False
+        self._families: OpenTraces[Family] = OpenTraces()
+        self._needs_sizes = self._has_loops = False
         self.latest: Estimates | None = None
         """What the latest step was estimated to take."""
         self._backend, self._donate, self._scope = backend, donate, scope
@@ -107,12 +108,14 @@ class PlannedFunction:
         return self.fn
 
     def trace(self, backend: Backend, call: Call, repeatable: bool = False) -> Trace:
-        family = self._family_of(call) if call.has_data and not repeatable else None
-        trace = family.trace.at(call) if family and family.trace and not family.has_loops else None
+        families = [] if repeatable else self._families_of(call)
+        trace = next(filter(None, (each.trace.at(call) for each in families)), None)
         if trace is None:
             with planning(), self._scope():
                 fn = self.traceable(backend)
                 trace = backend.steps.trace(fn, call, repeatable, self.options.xla)
+            if call.has_data:
+                self._families.note_miss(call)
         if call.has_data and not call.symbolic and cards.assumed() is None:
             trace.learn_sizes(call.tensors, rehearsal_for(backend, self.options))
         return trace
@@ -147,52 +150,42 @@ class PlannedFunction:
             more = self.remedies(backend, call, options, error.minimum)
             raise error.advised(more) from None
 
-    def _family_of(self, call: Call) -> Family | None:
-        family = self._families.get(replace(call, shapes=()))
-        return family if family and cards.assumed() is None and family.covers(call.shapes) else None
+    def _families_of(self, call: Call) -> list[Family]:
+        is_real = call.has_data and cards.assumed() is None
+        return [each for each in self._families.of(call) if is_real and each.covers(call.shapes)]
 
-    def _family_for(self, backend: Backend, call: Call) -> Family | None:
-        """Return the family of a call with new sizes. It is traced once sizes are known to vary."""
-        if backend.varying is None or call.symbolic:
-            return None
-        if family := self._family_of(call):
-            return family
-        kind, declared = replace(call, shapes=()), declared_shapes()
-        if declared is not None and list(map(len, declared)) != list(map(len, call.shapes)):
-            declared = None
-        earlier = self._families.get(kind)
-        met = [call.shapes, *self.plans.related(call), *([earlier.shapes] if earlier else [])]
-        if (shapes := shapes_to_open(met, declared)) is None:
-            return None
-        open_call = replace(call, shapes=shapes, is_declared_open=shapes == declared)
-        trace = functools.partial(
-            backend.varying.trace, self.traceable(backend), open_call, self.options.xla
-        )
+    def _open_sizes(self, backend: Backend, call: Call) -> None:
+        """Trace a family for a call with new sizes, if that is due."""
+        if backend.varying is None or call.symbolic or self._has_loops:
+            return
+        if (open_call := self._families.attempt(call, declared_shapes())) is None:
+            return
+        fn = self.traceable(backend)
+        trace = functools.partial(backend.varying.trace, fn, open_call, self.options.xla)
         with planning(), self._scope():
             traced, loops = traced_with(Choice(), self.options.recompute, trace)
-        self._families.add(kind, family := Family(shapes, traced, loops.exist))
-        return family
+        self._has_loops = loops.exist  # each choice for them takes a trace of its own
+        if traced and not loops.exist:
+            self._families.add(call, Family(open_call.shapes, traced))
 
     def _family_entry(self, backend: Backend, call: Call) -> Entry | None:
         """Return a program that serves a range of sizes, where the backend has such programs."""
-        family = self._family_for(backend, call)
-        if family is None:
-            return None
+        self._open_sizes(backend, call)
         related = self.plans.related(call).values()
         options, granted = self._terms(related)
-        entry = family.entry_for(call.shapes, options.reserve)
-        if entry is None:
+        families, entry = self._families_of(call), None
+        for family in families:
+            entry = entry or family.entry_for(call.shapes, options.reserve)
+        if families and entry is None:
+            search = Search(backend, options, self._warn, granted)
             with backend.device.placed(call):
-                found = family.decide(Search(backend, options, self._warn, granted), call.shapes)
-            if found is None:
-                return None
-            sizes, decision = found
-            self._announce(decision, max((each.plain_peak for each in related), default=0))
-            limit = decision.limit and decision.limit + options.reserve
-            entry = family.shared[sizes] = self._entry(
-                backend, call, decision, limit, options.reserve
-            )
-        self.plans.add(call, entry, _SHARED_WEIGHT)
+                found = families[0].decide(search, call.shapes)
+            if found:
+                sizes, decision = found
+                entry = self._announced_entry(backend, call, decision, options.reserve)
+                families[0].shared[sizes] = entry
+        if entry:
+            self.plans.add(call, entry, _SHARED_WEIGHT)
         return entry
 
     def _terms(self, related: Collection[Entry]) -> tuple[Options, int]:
@@ -232,9 +225,7 @@ class PlannedFunction:
                 raise
             options = self.options  # the reserve is a precaution, and no reason to refuse
             decision = self.decide(backend, call, options, self._warn, granted)
-        self._announce(decision, max((entry.plain_peak for entry in related), default=0))
-        limit = decision.limit and decision.limit + options.reserve
-        entry = self._entry(backend, call, decision, limit, options.reserve)
+        entry = self._announced_entry(backend, call, decision, options.reserve)
         self._keep(backend, call, entry)
         if self.plans.evicted:
             self._warn(
@@ -245,9 +236,16 @@ class PlannedFunction:
             )
         return entry
 
+    def _announced_entry(
+        self, backend: Backend, call: Call, decision: Decision, reserve: int
+    ) -> Entry:
+        related = self.plans.related(call).values()
+        self._announce(decision, max((entry.plain_peak for entry in related), default=0))
+        limit = decision.limit and decision.limit + reserve
+        return self._entry(backend, call, decision, limit, reserve)
+
     def _keep(self, backend: Backend, call: Call, entry: Entry) -> None:
-        family = self._family_of(call)
-        is_light = backend.eager and family and family.trace and not self.options.xla
+        is_light = backend.eager and self._families_of(call) and not self.options.xla
         self.plans.add(call, entry, _UNCOMPILED_WEIGHT if is_light else 1)
 
     def _entry(

@@ -15,6 +15,7 @@ from lowtide.backends.protocol import (
     Call,
     JointProgram,
     JointTrace,
+    OpenJoint,
     Tapes,
     Tensor,
     Traceable,
@@ -38,7 +39,7 @@ from lowtide.transforms.fitting import plan_within, smallest_plan
 from lowtide.transforms.floors import estimated_slicing
 from lowtide.transforms.ledger import Holding, Ledger
 from lowtide.transforms.loop_search import Attempt
-from lowtide.transforms.open_calls import OpenCalls
+from lowtide.transforms.open_traces import OpenTraces
 from lowtide.transforms.options import Options
 from lowtide.transforms.plans import CAPACITY, Plans
 from lowtide.transforms.rehearsals import rehearsal_for
@@ -97,7 +98,7 @@ class TapedCalls:
     def __init__(self, backend: Backend, tapes: Tapes, options: Options, whole: bool) -> None:
         self._backend, self._tapes, self._options, self._whole = backend, tapes, options, whole
         self.plans: Plans[_TracedCall] = Plans()
-        self._open = OpenCalls(backend.varying_tapes)
+        self._open: OpenTraces[OpenJoint] = OpenTraces()
         self._ledgers: weakref.WeakValueDictionary[Any, Ledger] = weakref.WeakValueDictionary()
         self._warn = Warner()
         self._granted = self._traces = self._shapes_traced = 0
@@ -227,7 +228,7 @@ class TapedCalls:
         if least or traced is None or not traced.joint.serves():
             plain_peak = traced.planner.plain_peak if least and traced else None
             is_new_shape = traced is None and bool(self.plans.related(call))
-            filled = self._open.at(call)
+            filled = next(filter(None, (each.at(call) for each in self._open.of(call))), None)
             traced = self._trace(fn, call, filled, least, plain_peak)
             if traced.joint.reusable:
                 weight = len(filled.graph.ops) / _OPERATIONS_A_PLAN if filled else 1
@@ -301,8 +302,11 @@ class TapedCalls:
 
     def _trace_joint(self, fn: Traceable, call: Call) -> JointTrace:
         joint = self._tapes.trace_joint(fn, call, rehearsal_for(self._backend, self._options))
-        if not are_met():
-            self._open.note_miss(fn, call, joint)
+        if (varying := self._backend.varying_tapes) and not are_met():
+            self._open.note_miss(call)
+            open_call = self._open.attempt(call)
+            if found := open_call and varying.trace_joint(fn, open_call, joint):
+                self._open.add(call, found)
         return joint
 
     def _make_room(

@@ -122,8 +122,8 @@ class AccumulatingStep(PlannedFunction):
             if any(isinstance(decision, SlicedDecision) for decision in search.found):
                 return
 
-    def _family_for(self, backend: Backend, call: Call) -> None:
-        """Have none, since the survey and the slices take traces of their own."""
+    def _open_sizes(self, backend: Backend, call: Call) -> None:
+        """Leave none open, since the survey and the slices take traces of their own."""
 
     def _shared_entry(self, backend: Backend, call: Call) -> Entry | None:
         return None if self._size else super()._shared_entry(backend, call)
