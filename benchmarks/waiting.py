@@ -26,7 +26,7 @@ print("done")
 
 def seconds(arguments, cache):
     """Return how long a process takes to print its first line, and to end."""
-    environment = {**os.environ, "XDG_CACHE_HOME": cache, "TF_ENABLE_ONEDNN_OPTS": "1"}
+    environment = {**os.environ, "XDG_CACHE_HOME": cache}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     began = time.perf_counter()
     with subprocess.Popen([sys.executable, *arguments], env=environment, **pipes) as process:
