@@ -10,6 +10,7 @@ import pytest
 from helpers import ROWS, WIDTH, added_by, assert_same, batch, compiled, state
 
 import lowtide
+from lowtide import backends
 from lowtide.errors import LowtideWarning
 from lowtide.transforms.safety_net import Watch
 
@@ -66,6 +67,15 @@ def test_if_no_plan_helps_the_excess_is_named(budget):
     said = train(lowtide.limit(compiled(keras, Greedy(), depth=8), budget, split=False), 5)
     assert "MiB over the budget" in said[-1]
     assert "no plan needs less" in said[-1]
+
+
+def test_failed_work_of_others_does_not_fail_a_timed_step(monkeypatch):
+    def fail():
+        raise RuntimeError("Array has been deleted.")
+
+    monkeypatch.setattr(backends.choose().device, "synchronize", fail)
+    model = lowtide.limit(compiled(keras, depth=1), "1GB")
+    assert model.train_on_batch(*batch()) > 0
 
 
 def test_a_step_that_fits_is_measured_only_at_first(monkeypatch):

@@ -187,7 +187,8 @@ def test_errors_name_their_fix(command, line, cause):
 
 
 def test_the_manuals_example_runs(tmp_path, capsys):
-    (source,), (line,) = (code_blocks("command.md", language) for language in ("py", "shell"))
+    (source,) = code_blocks("command.md", "py")
+    (line,) = (each for each in code_blocks("command.md", "shell") if "tagger.py" in each)
     (tmp_path / "tagger.py").write_text(source)
     assert main(line.split()[1:]) == 0
     assert "labels 4096x512, with AdamW" in capsys.readouterr().out

@@ -99,10 +99,10 @@ class Watch:
     def _timed(self, backend: Backend, program: Program, tensors: Sequence[Tensor]) -> Any:
         if len(self.seconds) == _MEASURED_STEPS:
             return program(tensors)
-        backend.device.synchronize()
+        _wait_for(backend)
         began = time.perf_counter()
         result = program(tensors)
-        backend.device.synchronize()
+        _wait_for(backend)
         self.seconds.append(time.perf_counter() - began)
         return result
 
@@ -153,6 +153,12 @@ def watch_for(backend: Backend, decision: Decision, limit: int) -> Watch:
         # A GPU tries out kernels in a first step, and a process's memory holds what that compiles.
         doubts=0 if backend.device.is_on_host() and _usage(backend) else 1,
     )
+
+
+def _wait_for(backend: Backend) -> None:
+    """Wait for all work on the device. If some has failed, that is raised where it is used."""
+    with suppress(RuntimeError):
+        backend.device.synchronize()
 
 
 def _reading(backend: Backend, room: int) -> Usage | None:
