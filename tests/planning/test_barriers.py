@@ -12,6 +12,7 @@ from lowtide.graph.compilation import Compilation, read_compilation
 from lowtide.graph.costs import Link, Rates
 from lowtide.graph.passes.donation import with_donations
 from lowtide.graph.passes.priority_fusion import fused_by_priority
+from lowtide.planning import archive
 from lowtide.planning.allocator import peak_with
 from lowtide.planning.barriers import Barrier, with_barriers
 from lowtide.planning.planner import Planner
@@ -174,6 +175,9 @@ class Compiler:
     def plain_peak(self):
         return None
 
+    def sliceable(self):
+        return None
+
     def compiled(self, plan):
         self.seen.add(plan.schedule)
         step = plan.simulation.peak - self.graph.resident
@@ -206,6 +210,41 @@ def test_an_attempt_between_one_that_fits_and_one_that_does_not_fills_the_budget
     plan = Fitter(trace, Planner(trace.graph)).within(budget)
     assert len(trace.seen) == 3
     assert 0.85 * budget <= plan.peak <= budget
+
+
+def with_smaller_values(trace):
+    values = (replace(value, size=value.size * 19 // 20) for value in trace.graph.values)
+    trace.graph = replace(trace.graph, values=tuple(values))
+    return trace
+
+
+def test_other_sizes_aim_where_the_compiler_has_agreed():
+    first, second = Compiler(1.3), with_smaller_values(Compiler(1.3))
+    planner, budget = Planner(first.graph), 45 * UNIT
+    Fitter(first, planner).within(budget)
+    assert Fitter(second, planner.of(second.graph)).within(budget).peak <= budget
+    assert len(second.seen) == 1 < len(first.seen)
+
+
+def test_a_later_run_aims_where_the_compiler_has_agreed(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(archive, "_FEWEST_OPERATIONS", 0)
+    runs = Compiler(1.3), Compiler(1.3)
+    first, second = (Fitter(trace, Planner(trace.graph)).within(45 * UNIT) for trace in runs)
+    assert second.schedule == first.schedule
+    assert len(runs[1].seen) == 1 < len(runs[0].seen)
+
+
+def test_one_compiled_plain_step_settles_that_other_sizes_do_not_fit():
+    first, second = Compiler(1), with_smaller_values(Compiler(1))
+    planner = Planner(first.graph)
+    estimate = planner.plain_peak
+    assert Fitter(second, planner.of(second.graph)).is_close(estimate)
+    first.plain_peak = lambda: 2 * estimate
+    Fitter(first, planner).plain(ask=True)
+    corrected = Fitter(second, planner.of(second.graph))
+    assert not corrected.is_close(estimate)
+    assert corrected.plain(ask=False).likely == pytest.approx(1.9 * estimate, rel=0.01)
 
 
 def test_allowing_a_slow_link_never_gives_a_slower_plan():

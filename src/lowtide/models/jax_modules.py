@@ -22,11 +22,13 @@ def twin(module: Any, wrap: Wrap, key: Hashable) -> Any:
     Its state has the same paths, so either loads what the other has saved. Wrappers with equal
     keys must do the same.
     """
+    from lowtide.backends.jax.private import is_pytree_class
+
     cls: Any = type(module)
     if (cls, key) not in _classes:
         members = {"__call__": wrap(cls.__call__), "__module__": cls.__module__}
         # An NNX class does not inherit its choice to be no pytree.
-        keywords = {} if getattr(cls, "_pytree__is_pytree", True) else {"pytree": False}
+        keywords = {} if is_pytree_class(cls) else {"pytree": False}
         _classes[cls, key] = type(cls)(cls.__name__, (cls,), members, **keywords)
     other: Any = object.__new__(_classes[cls, key])
     object.__setattr__(other, "__dict__", vars(module))

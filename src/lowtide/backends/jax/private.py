@@ -49,3 +49,8 @@ def visible_temporaries() -> dict[str, str]:
     except jax.errors.JaxRuntimeError:
         return {}
     return _ONLY_PRODUCTS
+
+
+def is_pytree_class(cls: type) -> bool:
+    """Whether a class of modules is a pytree. One of Flax NNX can choose not to be."""
+    return bool(getattr(cls, "_pytree__is_pytree", True))
