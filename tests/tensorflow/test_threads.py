@@ -1,7 +1,9 @@
 """Checkpointed and limited calls beside other threads, which share generators and layers."""
 
+import gc
 import queue
 import random
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -191,3 +193,16 @@ def test_two_threads_that_leave_a_model_in_the_order_they_entered(library):
         second = pool.submit(run, second_is_in, first_is_out)
         assert_same([first.result(), second.result(), bystander], [expected] * 3)
     assert not any("call" in vars(layer) for layer in model.layers)
+
+
+def test_threads_are_counted_without_a_collection_which_could_deadlock(monkeypatch):
+    collecting, frames = [], sys._current_frames
+    monkeypatch.setattr(
+        sys, "_current_frames", lambda: collecting.append(gc.isenabled()) or frames()
+    )
+    x = tf.Variable(2.0)
+    with tf.GradientTape() as tape:
+        y = lowtide.checkpoint(tf.square)(x)
+    assert float(tape.gradient(y, x)) == 4
+    assert set(collecting) == {False}
+    assert gc.isenabled()

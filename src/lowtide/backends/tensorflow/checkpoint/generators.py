@@ -15,6 +15,7 @@ import numpy as np
 
 from lowtide.backends.tensorflow import private
 from lowtide.errors import TraceError
+from lowtide.planning.planner import uncollected
 from lowtide.runtime.generators import NUMPY, PYTHON, Draws, Rehearsal
 
 Traced = TypeVar("Traced")
@@ -82,7 +83,10 @@ def _is_only_thread() -> bool:
 
     A tf.data thread is invisible between two calls into Python, so any py_func counts as one.
     """
-    return len(sys._current_frames()) == 1 and not private.may_call_python()
+    # Python 3.11 lists them under a lock that a collected graph's destructor takes too.
+    with uncollected():
+        threads = len(sys._current_frames())
+    return threads == 1 and not private.may_call_python()
 
 
 def _generators() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
