@@ -124,7 +124,7 @@ class Fitter:
     def _agreed(self, plan: Plan, target: int, limit: int) -> Plan:
         """Note the share of the step's room at which to aim, if that took another compilation."""
         resident = self.planner.graph.resident
-        if target != limit > resident:
+        if target != limit and limit > resident:
             aim = (target - resident) / (limit - resident)
             self._archive.put(f"aim for {limit}", {"aim": aim})
             self._aims.add(aim)

@@ -10,10 +10,7 @@ import tensorflow as tf
 from lowtide.backends.tensorflow import devices
 from lowtide.backends.tensorflow.capture.calls import purified
 from lowtide.backends.tensorflow.capture.lowering import Argument, Context, Lowered, Seen, lower
-from lowtide.backends.tensorflow.capture.optimize import (
-    argument_type,
-    optimize,
-)
+from lowtide.backends.tensorflow.capture.optimize import argument_type, optimize
 from lowtide.backends.tensorflow.capture.peephole import polish
 from lowtide.backends.tensorflow.capture.replicas import DevicePart, by_device
 from lowtide.backends.tensorflow.graphdef import nodes, shapes
@@ -46,8 +43,8 @@ class Optimized:
     concrete: Any
     inputs: Sequence[tf.Tensor]
     traced: Any
+    """The GraphDef before Grappler."""
     graph_def: Any
-    """As `traced` is before."""
     inferred: Shapes
     keep: list[str]
     device: devices.Device
@@ -79,7 +76,8 @@ def optimized(
 ) -> Optimized:
     traced = traced or concrete.graph.as_graph_def(add_shapes=True)
     device = devices.current()
-    keep = [op.name for op in (*(t.op for t in concrete.outputs), *concrete.graph.control_outputs)]
+    keep = [tensor.op.name for tensor in concrete.outputs]
+    keep += [op.name for op in concrete.graph.control_outputs]
     fuse = not (xla or device.gpu)
     graph_def, inferred = optimize(traced, inputs, keep, device, fuse, xla, sizes)
     return Optimized(concrete, inputs, traced, graph_def, inferred, keep, device, xla)
