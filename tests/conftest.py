@@ -9,7 +9,6 @@
 Without `--all`, the markers in pyproject.toml leave cases out. The commit decides which.
 """
 
-import ctypes
 import gc
 import os
 import subprocess
@@ -20,7 +19,6 @@ from pathlib import Path
 
 import pytest
 
-_M_MMAP_THRESHOLD = -3
 _COSTLY_EVERY = 4  # commits
 _TESTS = Path(__file__).parent
 _BACKENDS = sorted(path.stem for path in _TESTS.glob("support/adapters/[!_]*.py"))
@@ -94,8 +92,10 @@ def pytest_configure(config):
     if backend != "tensorflow":
         os.environ["JAX_NUM_CPU_DEVICES"] = "2"
         sys.modules["tensorflow"] = None  # as if it were not installed
-        if sys.platform == "linux":  # freed arrays then leave the process's resident memory
-            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 65536)
+        if sys.platform == "linux":
+            import heap
+
+            heap.give_back_large_blocks()
 
 
 def _belongs_to_run(folder, backend):
