@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Collection
 from itertools import takewhile
 
-from lowtide.graph import Graph
-from lowtide.planning.schedule import Schedule, uses_and_makes
+from lowtide.graph import MADE, Graph, SliceLoop
+from lowtide.planning.schedule import Schedule, uses_and_makes, with_frees
 
 
 def spent_inputs(
@@ -36,3 +36,12 @@ def spent_inputs(
             )
         holders.update(root[value] for value in uses_and_makes(graph, step)[1])
     return spent
+
+
+def spent_in_loop(loop: SliceLoop) -> dict[tuple[int, ...], tuple[int, ...]]:
+    """Return the places of the inputs that each operation may overwrite, by its outputs."""
+    body = Graph(tuple(piece.whole for piece in loop.pieces), loop.ops, loop.inputs, ())
+    schedule = with_frees(body, range(len(loop.ops)))
+    broadcasts = [op.outputs[0] for op in loop.ops if op.source == MADE and op.kind == "view"]
+    spent = spent_inputs(body, schedule, broadcasts)
+    return {loop.ops[schedule[at].target].outputs: each for at, each in spent.items()}

@@ -12,6 +12,7 @@ from lowtide.backends.protocol.input_gradients import Forward, Inputs, RunBatch
 from lowtide.backends.torch import devices, private
 from lowtide.backends.torch.kernels import table
 from lowtide.backends.torch.kernels.kernel import with_slots
+from lowtide.backends.torch.kernels.scratch import scratch_of
 from lowtide.backends.torch.variables import as_numpy
 from lowtide.extras import require
 from lowtide.runtime.patches import patched
@@ -72,7 +73,7 @@ class _Watcher(private.DispatchMode):  # type: ignore[misc]
             self._probe.is_opaque = True
             return result
         call = table.Called(operator, args, kwargs, operands, results)
-        scratch = table.scratch_of(call) if results else 0
+        scratch = scratch_of(call) if results else 0
         is_lookup = call.name == "index" and all(x.element_size() > 1 for x in operands[1:])
         reads = not (is_lookup or _READS_VALUES.isdisjoint(operator.tags))
         self._probe.note(f"{operator}{template}{options}", operands, results, scratch, reads)

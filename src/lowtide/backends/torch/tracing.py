@@ -148,7 +148,7 @@ class StepTrace(RecordedTrace):
 
     @cached_property
     def graph(self) -> Graph:
-        return self._builder.graph(self._builder.inputs, self._made, self._builder.effects())
+        return self._builder.graph(self._builder.inputs, self._made)
 
     def filled(self, call: Call, filling: Filling) -> "StepTrace":
         """Return the trace for a call's numbers. This one has open sizes, and so no graph."""

@@ -12,10 +12,9 @@ from lowtide.backends.torch.kernels.kernel import Kernel
 from lowtide.backends.torch.kernels.table import dtype_name
 from lowtide.devices.segments import allocator_kind
 from lowtide.graph import Allocator, Graph, Op, Value, costs
-from lowtide.graph.dependencies import depth_first
 from lowtide.graph.ir import MOST_OPERATIONS
 from lowtide.graph.kinds import Kind
-from lowtide.graph.passes.editing import renumbered
+from lowtide.graph.passes.editing import pruned
 from lowtide.graph.passes.rewrites import simplify
 from lowtide.graph.passes.sums import running_sums
 from lowtide.runtime.stencils import Deferred, Filling, Stencils, fingerprint
@@ -136,24 +135,22 @@ class Builder:
         return [*self.ops, *self.values, *strides, *literals, *map(fingerprint, self._kernels)]
 
     def graph(
-        self, inputs: Sequence[int], outputs: Sequence[int], effects: Collection[int]
+        self, inputs: Sequence[int], outputs: Sequence[int], effects: Collection[int] | None = None
     ) -> Graph:
-        """Return the graph of these effects and outputs, without what they do not need."""
-        whole = Graph(tuple(self.values), tuple(self.ops), tuple(inputs), tuple(outputs))
+        """Return the graph of these effects and outputs, without what they do not need.
 
-        def needs(index: int) -> list[int]:
-            makers = (whole.producer[value] for value in self.ops[index].inputs)
-            return [maker for maker in makers if maker >= 0]
-
-        goals = [*effects, *(maker for v in outputs if (maker := whole.producer[v]) >= 0)]
-        kept = sorted(depth_first(goals, needs, set()))
-        rigid, rates = _bound_to_strides(whole), devices.rates_of(self.device)
-        ops = [(i, _priced(self.ops[i], whole, rates, i in rigid)) for i in kept]
+        Without `effects` it is the whole step's, whose plain form runs what nothing needs too.
+        """
         on_host = devices.is_host(self.device)
         allocator = Allocator("exact" if on_host else allocator_kind(), _SLACK + on_host * _PAGES)
-        graph = replace(renumbered(whole, ops), allocator=allocator)
+        whole = Graph(tuple(self.values), tuple(self.ops), tuple(inputs), tuple(outputs), allocator)
+        rigid, rates = _bound_to_strides(whole), devices.rates_of(self.device)
+        ops = (_priced(op, whole, rates, op.source in rigid) for op in self.ops)
+        whole = replace(whole, ops=tuple(ops))
+        graph = pruned(whole, self.effects() if effects is None else effects)
         # Autograd adds up two terms at a time already.
-        return replace(simplify(graph, without=[running_sums]), original=graph)
+        simple = simplify(graph, without=[running_sums])
+        return replace(simple, original=whole if effects is None else graph)
 
     def effects(self, start: int = 0) -> list[int]:
         return [op.source for op in self.ops[start:] if op.effect]

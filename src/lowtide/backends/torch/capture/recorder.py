@@ -24,6 +24,7 @@ from lowtide.backends.torch.capture.sizes import Literal, OpenSizes, same
 from lowtide.backends.torch.kernels import table
 from lowtide.backends.torch.kernels.axes import axes_of
 from lowtide.backends.torch.kernels.kernel import Kernel, Write, with_slots
+from lowtide.backends.torch.kernels.scratch import scratch_of, unseen_bytes
 from lowtide.backends.torch.private import FakeTensor, Operator
 from lowtide.graph import Work, axes
 from lowtide.runtime.stencils import Deferred
@@ -294,9 +295,7 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
             for owner in owners:
                 aliases.update(owner)
             return
-        made = [
-            self._own(x, table.unseen_bytes(call, x)) for x in call.results[: len(kernel.picks)]
-        ]
+        made = [self._own(x, unseen_bytes(call, x)) for x in call.results[: len(kernel.picks)]]
         for write in writes:
             like = builder.values[given[write.place]] if write.views else call.operands[write.place]
             made.append(builder.value(like))
@@ -339,7 +338,7 @@ def _as_view(kernel: Kernel) -> Kernel:
 
 
 def _facts(call: table.Called, is_whole: bool) -> dict[str, Any]:
-    kind = table.kind_of(call)
+    kind, scratch = table.kind_of(call), scratch_of(call)
     labels = None if is_whole else axes_of(call)
     if kind == "concat" and labels is None:  # an empty tensor of another rank is among its pieces
         kind = "copy"
@@ -348,8 +347,8 @@ def _facts(call: table.Called, is_whole: bool) -> dict[str, Any]:
         "axes": labels,
         "smooth": call.name in table.SMOOTH,
         "axis": call.named["dim"] % call.results[0].dim() if kind == "concat" else 0,
-        "work": table.work_of(call),
-        "scratch": table.scratch_of(call),
+        "work": table.work_of(call, scratch),
+        "scratch": scratch,
     }
 
 

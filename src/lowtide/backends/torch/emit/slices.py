@@ -7,11 +7,10 @@ import torch
 
 from lowtide.backends.torch.capture.builder import Recording
 from lowtide.backends.torch.kernels.kernel import Kernel
-from lowtide.graph import MADE, Graph, Op, SliceLoop
+from lowtide.graph import MADE, Op
 from lowtide.graph.axes import Combine, Shape
 from lowtide.graph.passes.slicing.masks import BITS
-from lowtide.planning.overwriting import spent_inputs
-from lowtide.planning.schedule import with_frees
+from lowtide.planning.overwriting import spent_in_loop
 from lowtide.runtime.slices import Fusion, Span, Window, run_in_slices
 from lowtide.runtime.stretches import Fused
 from lowtide.runtime.templates import Slot
@@ -37,18 +36,9 @@ def loop_runner(
     """Return a function from a loop's inputs to its results, which lie as they were recorded."""
     loop = op.loop
     assert loop is not None
-    kit, fusion = _Kit(recording, _spent_in(loop)), Fusion(fused, _Kit(recording, {}))
+    kit, fusion = _Kit(recording, spent_in_loop(loop)), Fusion(fused, _Kit(recording, {}))
     strides = [recording.strides.get(value) for value in op.outputs]
     return lambda inputs: list(map(_laid_out, run_in_slices(loop, inputs, kit, fusion), strides))
-
-
-def _spent_in(loop: SliceLoop) -> dict[tuple[int, ...], tuple[int, ...]]:
-    """Return the places of the inputs that each operation may overwrite, by its outputs."""
-    body = Graph(tuple(piece.whole for piece in loop.pieces), loop.ops, loop.inputs, ())
-    schedule = with_frees(body, range(len(loop.ops)))
-    broadcasts = [op.outputs[0] for op in loop.ops if op.source == MADE and op.kind == "view"]
-    spent = spent_inputs(body, schedule, broadcasts)
-    return {loop.ops[schedule[at].target].outputs: each for at, each in spent.items()}
 
 
 def _laid_out(tensor: Tensor, strides: tuple[int, ...] | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""What each operator computes, how much work that is, and what it holds while it runs."""
+"""What each operator computes, and how much work that is."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from lowtide.backends.torch import devices, private
+from lowtide.backends.torch import private
 from lowtide.backends.torch.private import Operator
 from lowtide.graph import Work
 from lowtide.graph.kinds import Kind, by_name
@@ -21,7 +21,7 @@ _KINDS = by_name(
         "zero",
         "division": "div reciprocal rsqrt sqrt",
         "transcendental": "cos elu erf erfc exp exp2 expm1 gelu gelu_backward log log1p log2 mish "
-        "sigmoid silu silu_backward sin softplus softplus_backward tanh",
+        "mish_backward sigmoid silu silu_backward sin softplus softplus_backward tanh",
         "reindex": "constant_pad_nd flip select_backward slice_backward",
         "reduce": "all amax amin any mean sum",
         "softmax": "_log_softmax _log_softmax_backward_data _safe_softmax _softmax",
@@ -48,9 +48,6 @@ _BATCH_NORMS = (
 )
 _STATISTICS = ("running_mean", "running_var")
 _ATTENTION_FLOPS = {"forward": 4, "backward": 10}  # for each query, key and channel
-_CONVOLUTION_SETTINGS = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
-_VECTOR = 16  # channels
-_RNN_WORKSPACE = 16  # times the results; oneDNN's LSTM keeps all its gates and states
 
 
 @dataclass(frozen=True)
@@ -104,53 +101,16 @@ def kind_of(call: Called) -> Kind:
         return "sum"
     if call.is_by_element:
         return "elementwise"
-    is_heavy = _flops(call) or call.operator.namespace != "aten"
+    is_heavy = flops_of(call) or call.operator.namespace != "aten"
     return "product" if is_heavy else "opaque"
 
 
-def work_of(call: Called) -> Work:
-    flops = _flops(call)
+def work_of(call: Called, scratch: int) -> Work:
+    flops = flops_of(call)
     is_draw = torch.Tag.nondeterministic_seeded in call.operator.tags and not flops
     draws = sum(result.numel() for result in call.results[:1]) if is_draw else 0
     dtype = dtype_name(call.operands[0].dtype) if flops else ""
-    return Work(flops, dtype, draws=draws, traffic=2 * scratch_of(call))
-
-
-def scratch_of(call: Called) -> int:
-    """Estimate the bytes in the copies that a kernel makes of its operands and results."""
-    name, operands, results = call.name, call.operands, call.results
-    on_host = all(devices.is_host(tensor.device) for tensor in (*operands, *results))
-    if name in ("convolution", "convolution_backward"):
-        return _convolution_scratch(call, on_host)
-    if name == "mkldnn_rnn_layer_backward":
-        return _RNN_WORKSPACE * _bytes([call.named["output"]])
-    if name == "logsumexp":
-        return _bytes(operands)
-    if name == "_safe_softmax":
-        return results[0].numel()
-    if name == "native_batch_norm_backward" and on_host:
-        return 0 if operands[0].stride() == operands[1].stride() else _bytes(operands[:1])
-    if call.is_by_element:  # only a GPU's kernels convert as they go
-        floats = [x for x in (*results, *operands) if x.dim() and x.is_floating_point()]
-        if not (on_host and floats) or name in ("_to_copy", "copy"):
-            return 0
-        masks = 1 if name in ("where", "masked_fill") else 0
-        mixed = [x for x in operands if x.dtype != floats[0].dtype]
-        return sum(x.numel() * floats[0].element_size() for x in mixed[masks:])
-    if "scaled_dot_product" in name and "backward" in name and not on_host:
-        return int(call.named["query"].numel()) * torch.float32.itemsize  # its gradient, as a sum
-    if _flops(call):
-        return _bytes([x for x in operands if x.dim() > 1 and 1 not in x.stride()[-2:]])
-    if _KINDS.get(name) in ("reduce", "concat", "reindex") or "batch_norm" in name:
-        return 0
-    is_dense = [x.is_contiguous() or _is_channels_last(x) for x in operands]
-    return _bytes([x for x, flag in zip(operands, is_dense, strict=True) if not flag])
-
-
-def unseen_bytes(call: Called, result: torch.Tensor) -> int:
-    """Estimate the size of a result that is empty when it is fake, and not when it is real."""
-    is_workspace = call.name == "mkldnn_rnn_layer" and result is call.results[-1]
-    return _RNN_WORKSPACE * _bytes(call.results[:1]) if is_workspace else 0
+    return Work(flops, dtype, draws=draws, traffic=2 * scratch)
 
 
 @cache
@@ -176,35 +136,7 @@ def _with_out(overload: Operator, name: str) -> Callable[..., torch.Tensor]:
     return lambda out, *args, **kwargs: overload(*args, **kwargs, **{name: out})
 
 
-def _convolution_scratch(call: Called, on_host: bool) -> int:
-    """Estimate the copies that oneDNN or cuDNN makes, to have the operands in its own layout."""
-    given, weight = call.named["input"], call.named["weight"]
-    is_backward = "grad_output" in call.named
-    made = call.named["grad_output"] if is_backward else call.results[0]
-    weights = weight.nbytes * (1 + is_backward)
-    if not on_host:
-        return weights + given.nbytes + made.nbytes
-    settings = (call.named[name] for name in _CONVOLUTION_SETTINGS)
-    if private.unfolds(given, weight, None, *settings):
-        positions = (given if call.named["transposed"] else made).nbytes // weight.shape[0]
-        return (
-            weights + given.nbytes + positions * math.prod(weight.shape[1:]) * call.named["groups"]
-        )
-    if all(_is_channels_last(x) and not x.is_contiguous() for x in (given, made)):
-        return weights
-    # Blocks of channels are padded to a full vector, unless there are very few.
-    given, made = (x.nbytes * _blocked(x.shape[1]) // max(1, x.shape[1]) for x in (given, made))
-    if not is_backward:
-        return weights + max(given, made)
-    is_strided = max(call.named["stride"]) > 1 and call.named["output_mask"][0]
-    return weights + given + (max(given, made) if is_strided else made)
-
-
-def _blocked(channels: int) -> int:
-    return -(-channels // _VECTOR) * _VECTOR if channels > 3 else channels
-
-
-def _flops(call: Called) -> float:
+def flops_of(call: Called) -> float:
     if "scaled_dot_product" in call.name:
         query, key = call.named["query"], call.named["key"]
         each = _ATTENTION_FLOPS["backward" if "backward" in call.name else "forward"]
@@ -221,11 +153,3 @@ def _flops(call: Called) -> float:
         passes = sum(call.named["output_mask"][:2])
         return 2.0 * passes * weight.numel() * spread.numel() / spread.shape[1]
     return float(count(*call.args, **call.kwargs, out_val=call.results[0]))
-
-
-def _is_channels_last(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous(memory_format=torch.channels_last)
-
-
-def _bytes(tensors: list[torch.Tensor]) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
