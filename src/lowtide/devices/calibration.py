@@ -76,7 +76,7 @@ def _are_positive(rates: dict[str, Any]) -> bool:
     return all(
         _are_positive(rate) if isinstance(rate, dict) else 0 < rate < math.inf
         for rate in rates.values()
-        if not isinstance(rate, bool)
+        if not (isinstance(rate, bool) or rate is None)
     )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from lowtide.devices.calibration import fastest
+from lowtide.graph import Value
 from lowtide.graph.costs import Link, Rates
 
 Probe = Callable[[], object]
@@ -36,11 +37,17 @@ DTYPES = ("float32", "float16", "bfloat16", "float64")
 LARGE_STEP = 2**29
 """Measuring takes 512 MiB, which only a step whose tensors have this many elements can spare."""
 
+_LARGE_ON_A_CPU = 2**29  # bytes in all of a step's tensors
 _SIDE = 4096  # products of this side fill the largest cards
 _REPEATS = 8
 _LAUNCHES = 200
 _COPIED = 2**23  # elements; they take most of a millisecond over PCIe 5
 _FLOAT_BYTES = 4
+
+
+def is_worth_timing(values: Sequence[Value]) -> bool:
+    """Whether a step on a CPU is so large that it can spare what measuring the rates takes."""
+    return sum(value.size for value in values if value.base is None) >= _LARGE_ON_A_CPU
 
 
 def measure_rates(chain: KernelChain, dtypes: Sequence[str] = DTYPES, side: int = _SIDE) -> Rates:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from lowtide.graph.ir import Value, Work
+from lowtide.graph.ir import Graph, Op, Value, Work
 from lowtide.graph.kinds import TRAITS, Kind
 
 
@@ -24,6 +24,8 @@ class Rates:
     """Random numbers a second."""
     by_dtype: Mapping[str, float] = field(default_factory=dict)
     """What replaces `flops` for operands of a dtype, such as "bfloat16"."""
+    paging: float | None = None
+    """Bytes of new memory a second, where each large tensor gets pages from the system."""
 
     def seconds(
         self, flops: float, traffic: float, functions: float = 0, draws: float = 0, dtype: str = ""
@@ -53,6 +55,15 @@ def seconds(
     draws = work.draws + traits.draws * elements
     first = rates.seconds(work.flops, read + written + work.traffic, functions, draws, work.dtype)
     return first + work.launches * rates.launch
+
+
+def eager_seconds(graph: Graph, op: Op, rates: Rates, in_place: bool) -> float:
+    """Estimate an operation's time together with getting the memory that it writes to."""
+    if graph.is_view(op):
+        return rates.launch
+    given, made = ([graph.values[value] for value in each] for each in (op.inputs, op.outputs))
+    new = op.scratch + (0 if in_place else sum(value.size for value in made))
+    return seconds(op.kind, op.work, given, made, rates) + new / (rates.paging or math.inf)
 
 
 @dataclass(frozen=True)

@@ -170,6 +170,8 @@ class SliceLoop:
     """Of the axis, in rows."""
     rows: int
     """In each slice, except for a shorter one that takes the remainder."""
+    accumulated: tuple[int, ...] = ()
+    """The outputs that a matrix product adds to as it runs, so that their terms never exist."""
 
     @property
     def count(self) -> int:

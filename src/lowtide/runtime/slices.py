@@ -140,9 +140,13 @@ def fused_in(
 
 
 def run_in_slices(
-    loop: SliceLoop, inputs: Sequence[Array], kit: Kit, fusion: Fusion | None = None
+    loop: SliceLoop,
+    inputs: Sequence[Array],
+    kit: Kit,
+    fusion: Fusion | None = None,
+    add_product: Callable[[Array, Array, Array], object] | None = None,
 ) -> list[Array]:
-    """Return the results of a loop."""
+    """Return the results of a loop. `add_product(total, a, b)` does `total += a @ b` in place."""
     makers = {value: op for op in loop.ops for value in op.outputs}
     last_use = {v: index for index, op in enumerate(loop.ops) for v in (*op.inputs, *op.outputs)}
     results = [_Result(loop.pieces[value], makers[value], loop.length) for value in loop.outputs]
@@ -156,11 +160,13 @@ def run_in_slices(
                 if fusion and (fused := fusion.stretches.get(index)):
                     apply = partial(_run, loop, start=start, rows=rows, kit=fusion.kit)
                     done = fused.stretch.members[-1] + 1 if fused.run(arrays, apply) else done
-                if index >= done:
+                if add_product and op.outputs[0] in loop.accumulated:
+                    add_product(totals[op.outputs[0]], *(arrays[value] for value in op.inputs))
+                elif index >= done:
                     made = _run(loop, op, [arrays[value] for value in op.inputs], start, rows, kit)
                     arrays.update(zip(op.outputs, made, strict=True))
                     del made
-                for value in filter(totals.__contains__, op.outputs):
+                for value in (each for each in op.outputs if each in totals and each in arrays):
                     result = results[loop.outputs.index(value)]
                     totals[value] = result.add(totals[value], arrays[value], start, rows, kit)
                 for value in (*op.inputs, *op.outputs):  # an eager framework frees them now

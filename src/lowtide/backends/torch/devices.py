@@ -52,12 +52,6 @@ def card_of(device: torch.device) -> cards.Card | None:
     return cards.named(name) if cards.is_known(name) else None
 
 
-def rates_of(device: torch.device) -> costs.Rates:
-    if card := card_of(device):
-        return card.rates()
-    return costs.CPU if device == CPU else costs.ACCELERATOR
-
-
 def link(swap: str) -> costs.Link | None:
     if swap != HOST:
         return disk_link(swap, on_cpu=is_on_host())

@@ -167,7 +167,7 @@ class StepTrace(RecordedTrace):
         return own == others
 
     def sliceable(self) -> Sliceable:
-        return Sliceable(self.graph, devices.rates_of(self._device), has_free_loops=True)
+        return self._builder.recording.sliceable(self.graph)
 
     def sliced(self, graph: Graph) -> "StepTrace":
         trace = copy.copy(self)

@@ -17,6 +17,7 @@ from lowtide.planning.simulator import simulate
 _SLOWEST = 2  # times what a loop takes in one slice
 _SUM_BYTES = 4
 _FAR_OFF = 1.3
+_MATRIX_PRODUCT = "mk", "kn"
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Sliceable:
     """
     has_free_loops: bool = False
     """Whether a loop takes no compiling, so that a single operation may get one for its scratch."""
+    accumulates: bool = False
+    """Whether the backend has a matrix product that adds to a given matrix."""
 
 
 class Price(NamedTuple):
@@ -74,7 +77,8 @@ class Pricer:
         def priced(op: Op) -> Op:
             if op.loop is None:
                 return op
-            loop = _in_slices(op.loop, count_for(op.loop))
+            loop = _accumulating(op.loop) if self._step.accumulates else op.loop
+            loop = _in_slices(loop, count_for(loop))
             bare = _nameless(loop)
             ordered = replace(loop, ops=tuple(loop.ops[index] for index in self._order(bare)))
             scratch, cost = self._price(bare)
@@ -118,6 +122,15 @@ def _buffer(result: Piece, length: int) -> int:
 def is_narrow(value: Value) -> bool:
     """Whether a sum of such values over the slices is kept in float32."""
     return "float" in value.dtype and value.size < _SUM_BYTES * math.prod(value.shape)
+
+
+def _accumulating(loop: SliceLoop) -> SliceLoop:
+    """Let matrix products add straight to the sums over slices, as for a weight's gradient."""
+    used = {value for op in loop.ops for value in op.inputs}
+    products = {op.outputs[0] for op in loop.ops if op.axes and op.axes.inputs == _MATRIX_PRODUCT}
+    sums = (value for value in loop.outputs if loop.pieces[value].factor is None)
+    wide = (value for value in sums if not is_narrow(loop.pieces[value].whole))
+    return replace(loop, accumulated=tuple(sorted(products.intersection(wide) - used)))
 
 
 def _in_slices(loop: SliceLoop, count: int) -> SliceLoop:
@@ -173,6 +186,6 @@ def one_trip(loop: SliceLoop, step: Sliceable) -> Graph:
         cost = rates.seconds(0, passes * values[value].size)
         return Op("store", (value,), cost=cost, effect=True)
 
-    return Graph(
-        tuple(values), (*map(scaled, loop.ops), *map(stored, loop.outputs)), loop.inputs, ()
-    )
+    stores = (stored(value) for value in loop.outputs if value not in loop.accumulated)
+    held = (replace(x, size=0) if v in loop.accumulated else x for v, x in enumerate(values))
+    return Graph(tuple(held), (*map(scaled, loop.ops), *stores), loop.inputs, ())

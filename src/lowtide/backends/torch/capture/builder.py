@@ -1,7 +1,7 @@
 """Collects a step's values and operations, and hands them over as a graph."""
 
 import copy
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 
 from lowtide.backends.torch import devices
 from lowtide.backends.torch.kernels.kernel import Kernel
+from lowtide.backends.torch.kernels.rates import for_step
 from lowtide.backends.torch.kernels.table import dtype_name
 from lowtide.devices.segments import allocator_kind
 from lowtide.graph import Allocator, Graph, Op, Value, costs
@@ -17,6 +18,7 @@ from lowtide.graph.kinds import Kind
 from lowtide.graph.passes.editing import pruned
 from lowtide.graph.passes.rewrites import simplify
 from lowtide.graph.passes.sums import running_sums
+from lowtide.planning.slicing.pricing import Sliceable
 from lowtide.runtime.stencils import Deferred, Filling, Stencils, fingerprint
 
 _SLACK = 0.02  # for kernels' small buffers, which the table leaves out
@@ -33,8 +35,14 @@ class Recording(NamedTuple):
     strides: dict[int, tuple[int, ...]]
     """By value."""
     device: torch.device
+    rates: costs.Rates
     fuses: bool
     """Whether the user has asked for a compiler."""
+
+    def sliceable(self, graph: Graph, cotangents: Sequence[int] = ()) -> Sliceable:
+        return Sliceable(
+            graph, self.rates, cotangents=cotangents, has_free_loops=True, accumulates=True
+        )
 
 
 class Builder:
@@ -59,7 +67,8 @@ class Builder:
 
     @property
     def recording(self) -> Recording:
-        return Recording(self._kernels, self._strides, self.device, self.fuses)
+        rates = for_step(self.device, self.values)
+        return Recording(self._kernels, self._strides, self.device, rates, self.fuses)
 
     def value(self, like: torch.Tensor | Value, base: int | None = None, extra: int = 0) -> int:
         """Add a value. `extra` is bytes that the fake tensor does not show."""
@@ -144,24 +153,24 @@ class Builder:
         on_host = devices.is_host(self.device)
         allocator = Allocator("exact" if on_host else allocator_kind(), _SLACK + on_host * _PAGES)
         whole = Graph(tuple(self.values), tuple(self.ops), tuple(inputs), tuple(outputs), allocator)
-        rigid, rates = _bound_to_strides(whole), devices.rates_of(self.device)
-        ops = (_priced(op, whole, rates, op.source in rigid) for op in self.ops)
-        whole = replace(whole, ops=tuple(ops))
-        graph = pruned(whole, self.effects() if effects is None else effects)
+        rigid, rates = _bound_to_strides(whole), self.recording.rates
+
+        def priced(graph: Graph, in_place: Callable[[Op], Any]) -> Graph:
+            def one(op: Op) -> Op:
+                cost = op.cost or costs.eager_seconds(graph, op, rates, bool(in_place(op)))
+                return replace(op, cost=cost, axes=None if op.source in rigid else op.axes)
+
+            return replace(graph, ops=tuple(map(one, graph.ops)))
+
+        needed = pruned(whole, self.effects() if effects is None else effects)
+        plain = whole if effects is None else needed
+        plain = priced(plain, lambda op: self._kernels[op.source].writes)
         # Autograd adds up two terms at a time already.
-        simple = simplify(graph, without=[running_sums])
-        return replace(simple, original=whole if effects is None else graph)
+        graph = simplify(priced(needed, lambda op: op.reuses), without=[running_sums])
+        return replace(graph, original=plain)
 
     def effects(self, start: int = 0) -> list[int]:
         return [op.source for op in self.ops[start:] if op.effect]
-
-
-def _priced(op: Op, graph: Graph, rates: costs.Rates, is_rigid: bool) -> Op:
-    given, made = ([graph.values[value] for value in each] for each in (op.inputs, op.outputs))
-    cost = (
-        rates.launch if graph.is_view(op) else costs.seconds(op.kind, op.work, given, made, rates)
-    )
-    return replace(op, cost=op.cost or cost, axes=None if is_rigid else op.axes)
 
 
 def _bound_to_strides(graph: Graph) -> set[int]:

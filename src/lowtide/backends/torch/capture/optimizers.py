@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lowtide.backends.torch import devices, private
-from lowtide.backends.torch.capture.aliases import Alias, Aliases
 from lowtide.backends.torch.capture.builder import Builder
 from lowtide.backends.torch.kernels.kernel import Kernel
 from lowtide.graph import Value, Work
+from lowtide.runtime.aliases import Alias, Aliases
 from lowtide.runtime.buckets import in_buckets
 from lowtide.runtime.templates import Slot
 

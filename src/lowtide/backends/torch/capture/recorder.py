@@ -14,7 +14,6 @@ import torch
 from lowtide.backends.torch import devices, private
 from lowtide.backends.torch.arguments import traced_strides
 from lowtide.backends.torch.capture import rewrites, views
-from lowtide.backends.torch.capture.aliases import Alias, Aliases
 from lowtide.backends.torch.capture.builder import Builder
 from lowtide.backends.torch.capture.draws import Draws
 from lowtide.backends.torch.capture.leaves import Leaves
@@ -27,6 +26,7 @@ from lowtide.backends.torch.kernels.kernel import Kernel, Write, with_slots
 from lowtide.backends.torch.kernels.scratch import scratch_of, unseen_bytes
 from lowtide.backends.torch.private import FakeTensor, Operator
 from lowtide.graph import Work, axes
+from lowtide.runtime.aliases import Alias, Aliases
 from lowtide.runtime.stencils import Deferred
 from lowtide.runtime.templates import Slot, leaves_of
 
@@ -47,7 +47,7 @@ class Recorder(private.DispatchMode):  # type: ignore[misc]
         self.sizes = sizes
         stencils = sizes.conditions.stencils if sizes else None
         self.builder = Builder(devices.device_of(tensors), stencils)
-        self.aliases, self.scopes = Aliases(self.builder), Scopes()
+        self.aliases, self.scopes = Aliases(self.builder, views.FOR_ALIASES), Scopes()
         self.captured: dict[int, torch.Tensor] = {}
         """By their inputs, the real tensors that the step has reached by itself."""
         self.draws = {d: Draws(self.builder, d) for d in {devices.CPU, self.builder.device}}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -13,19 +13,13 @@ from lowtide.backends.torch.kernels.kernel import Kernel, with_slots
 from lowtide.backends.torch.kernels.table import by_parameter
 from lowtide.backends.torch.private import Operator
 from lowtide.graph.axes import Shape
+from lowtide.runtime.aliases import Kit, View
 from lowtide.runtime.stencils import Deferred
 from lowtide.runtime.templates import Slot
 
 _SAME = ("alias", "detach")
 _RESHAPES = ("_reshape_alias", "_unsafe_view", "squeeze", "unsqueeze", "view")
 _SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
-
-
-class View(NamedTuple):
-    name: str
-    kernel: Kernel
-    sized: Deferred | None
-    """Gives its axes."""
 
 
 def is_view(operator: Operator) -> bool:
@@ -97,3 +91,6 @@ def _order(name: str, named: dict[str, Any], rank: int) -> tuple[int, ...]:
     order, first, second = list(range(rank)), named.get("dim0", 0), named.get("dim1", -1)
     order[first], order[second] = order[second], order[first]
     return tuple(order)
+
+
+FOR_ALIASES = Kit(Kernel(lambda x: x, (Slot(0),)), Kernel(torch.clone, (Slot(0),)), reshaped)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lowtide.backends.torch import devices, private
+from lowtide.backends.torch import private
 from lowtide.backends.torch.capture.builder import Recording
 from lowtide.backends.torch.emit.fused import INDUCTOR, fusable
 from lowtide.backends.torch.emit.slices import Tensor, kernel_for, loop_runner
@@ -24,7 +24,7 @@ class Executor:
     def instructions(
         self, graph: Graph, schedule: Schedule, kept: Collection[int] = ()
     ) -> list[core.Instruction]:
-        fusing, rates = None, devices.rates_of(self.recording.device)
+        fusing, rates = None, self.recording.rates
         if self.recording.fuses:
             fusing = core.Fusing(fusable(graph, schedule, self.recording), INDUCTOR, rates)
         return core.instructions(graph, schedule, self, fusing, kept)

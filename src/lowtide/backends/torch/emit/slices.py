@@ -1,6 +1,7 @@
 """Runs a loop over slices, and the other operations that passes make."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ def loop_runner(
     assert loop is not None
     kit, fusion = _Kit(recording, spent_in_loop(loop)), Fusion(fused, _Kit(recording, {}))
     strides = [recording.strides.get(value) for value in op.outputs]
-    return lambda inputs: list(map(_laid_out, run_in_slices(loop, inputs, kit, fusion), strides))
+    run = partial(run_in_slices, loop, kit=kit, fusion=fusion, add_product=Tensor.addmm_)
+    return lambda inputs: list(map(_laid_out, run(inputs), strides))
 
 
 def _laid_out(tensor: Tensor, strides: tuple[int, ...] | None) -> Tensor:

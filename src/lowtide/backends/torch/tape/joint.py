@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lowtide.backends.protocol import Backward, Call, Traceable
-from lowtide.backends.torch import devices, private
+from lowtide.backends.torch import private
 from lowtide.backends.torch.arguments import opened
 from lowtide.backends.torch.capture import session
 from lowtide.backends.torch.capture.recorder import Recorder
@@ -233,8 +233,7 @@ class JointTrace:
         return [each.detach() for each in tensors]
 
     def sliceable(self) -> Sliceable:
-        rates = devices.rates_of(self.traced.recorder.builder.device)
-        return Sliceable(self._whole, rates, cotangents=self.layout.cotangents, has_free_loops=True)
+        return self._recording.sliceable(self._whole, self.layout.cotangents)
 
     def sliced(self, graph: Graph) -> "JointTrace":
         joint = copy.copy(self)

@@ -28,7 +28,8 @@ def masks_in(graph: Graph, least: float) -> Iterator[Mask]:
     """Yield the masks of `least` elements or more that follow from a draw and wait for backward."""
     awaited = {value for op in graph.ops if op.backward for value in op.inputs}
     for op in reversed(graph.ops):  # a mask may reach the backward pass as scaled numbers
-        if len(op.inputs) == 1 and op.smooth and not awaited.isdisjoint(op.outputs):
+        is_scaling = len(op.inputs) == 1 and (op.smooth or op.kind == "division")
+        if is_scaling and not awaited.isdisjoint(op.outputs):
             awaited.add(op.inputs[0])
     keyed: dict[int, bool] = {}
     for op in graph.ops:

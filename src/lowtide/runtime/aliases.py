@@ -6,17 +6,53 @@ as in PyTorch's own pass. The write itself stays the operator that it was, run o
 old value if nothing needs that any more.
 """
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
-import torch
+from lowtide.graph import Op, Value
+from lowtide.graph.axes import Shape
+from lowtide.runtime.stencils import Deferred
 
-from lowtide.backends.torch.capture.builder import Builder
-from lowtide.backends.torch.capture.views import View, reshaped
-from lowtide.backends.torch.kernels.kernel import Kernel
-from lowtide.runtime.templates import Slot
+Tensor = Any
+Kernel = Any
+"""What the backend's emitter runs for an operation."""
 
-_SAME, _COPY = Kernel(lambda x: x, (Slot(0),)), Kernel(torch.clone, (Slot(0),))
+
+class View(NamedTuple):
+    name: str
+    kernel: Kernel
+    sized: Deferred | None
+    """Gives its axes."""
+
+
+class Builder(Protocol):
+    """A graph under construction."""
+
+    values: list[Value]
+    ops: list[Op]
+
+    def value(self, like: Any, base: int | None = None) -> int: ...
+
+    def add(
+        self,
+        name: str,
+        kernel: Kernel,
+        inputs: Iterable[int],
+        outputs: Iterable[int],
+        sized: Deferred | None = None,
+        **facts: Any,
+    ) -> int: ...
+
+    def exchange(self, index: int, op: Op, kernel: Kernel) -> None: ...
+
+
+class Kit(NamedTuple):
+    """The backend's kernels for the operations that are added here."""
+
+    same: Kernel
+    copy: Kernel
+    reshaped: Callable[[Shape, Shape], View | None]
 
 
 @dataclass(eq=False)
@@ -42,20 +78,20 @@ class Alias:
 
 
 class Aliases:
-    def __init__(self, builder: Builder) -> None:
-        self._builder = builder
+    def __init__(self, builder: Builder, kit: Kit) -> None:
+        self._builder, self._kit = builder, kit
         self._known: dict[int, tuple[Alias, Any]] = {}
         self._reads: dict[int, list[int]] = {}
         self.written: set[int] = set()
         """The inputs that the step changes."""
 
-    def get(self, tensor: torch.Tensor) -> Alias | None:
+    def get(self, tensor: Tensor) -> Alias | None:
         return self._known.get(id(tensor), (None,))[0]
 
-    def bind(self, tensor: torch.Tensor, alias: Alias) -> None:
+    def bind(self, tensor: Tensor, alias: Alias) -> None:
         self._known[id(tensor)] = alias, tensor  # it is kept, so that no other tensor gets its id
 
-    def unbind(self, tensor: torch.Tensor) -> None:
+    def unbind(self, tensor: Tensor) -> None:
         self._known.pop(id(tensor), None)
 
     def intermediates(self) -> dict[Alias, int]:
@@ -75,12 +111,12 @@ class Aliases:
                 alias.value, alias.seen = self._viewed(base, alias.view, alias.value), base
         elif alias.value == alias.input:
             alias.value = builder.value(builder.values[alias.input], base=alias.input)
-            given = (alias.input,)
-            index = builder.add("read", _SAME, given, [alias.value], kind="view", reads=given)
+            given, same = (alias.input,), self._kit.same
+            index = builder.add("read", same, given, [alias.value], kind="view", reads=given)
             self._reads.setdefault(alias.input, []).append(index)
         return alias.value
 
-    def view(self, parent: Alias, view: View | None, like: torch.Tensor) -> Alias:
+    def view(self, parent: Alias, view: View | None, like: Tensor) -> Alias:
         if view is None:
             return parent
         base = self.value_of(parent)
@@ -92,7 +128,7 @@ class Aliases:
         """Note a new value for an owner, or for a reshape of one."""
         if alias.parent and alias.view:
             shapes = (self._builder.values[each].shape for each in (value, alias.parent.value))
-            back = reshaped(*shapes)
+            back = self._kit.reshaped(*shapes)
             assert back is not None
             alias.seen = self._viewed(value, back, alias.parent.value)
             self.replace(alias.parent, alias.seen)
@@ -113,7 +149,7 @@ class Aliases:
         for index in (index for value in self.written for index in self._reads.pop(value, ())):
             op = builder.ops[index]
             builder.values[op.outputs[0]] = replace(builder.values[op.outputs[0]], base=None)
-            builder.exchange(index, replace(op, kind="copy", effect=True), _COPY)
+            builder.exchange(index, replace(op, kind="copy", effect=True), self._kit.copy)
 
     def _viewed(self, base: int, view: View, like: int) -> int:
         value = self._builder.value(self._builder.values[like], base)
