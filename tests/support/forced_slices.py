@@ -27,11 +27,12 @@ def sliced_trace(trace, count=3):
 
 def force_slices(monkeypatch):
     """Make every plan one of a sliced step. A step that needs no plan still runs as it is."""
-    from lowtide.transforms import fitting, taped
+    from lowtide.transforms import fitting
     from lowtide.transforms.function import PlannedFunction
+    from lowtide.transforms.joint_traces import JointTraces
 
     # The estimate is now of the sliced step, so only a compiler knows whether the plain one fits.
     monkeypatch.setattr(fitting.Fitter, "is_close", lambda *_: True)
-    trace, trace_joint = PlannedFunction.trace, taped.TapedCalls._trace_joint
+    trace, trace_joint = PlannedFunction.trace, JointTraces._trace_joint
     monkeypatch.setattr(PlannedFunction, "trace", lambda *a, **k: sliced_trace(trace(*a, **k)))
-    monkeypatch.setattr(taped.TapedCalls, "_trace_joint", lambda *a: sliced_trace(trace_joint(*a)))
+    monkeypatch.setattr(JointTraces, "_trace_joint", lambda *a: sliced_trace(trace_joint(*a)))

@@ -5,6 +5,7 @@ import gc
 import io
 import pickletools
 import queue
+import time
 import weakref
 import zipfile
 from enum import Enum
@@ -58,6 +59,55 @@ def test_calls_that_wait_share_the_budget():
     room = 40 * MIB
     lowtide.limit(model, weight_bytes(model) + room)
     assert added_by(lambda: model(model(model(x))).sum().backward()) <= room + NOISE
+
+
+@torch.library.custom_op("lowtide_tests::greedy", mutates_args=())
+def greedy(x: torch.Tensor, size: int) -> torch.Tensor:
+    """Take memory that no trace shows."""
+    block = torch.ones(size // 4)
+    time.sleep(0.02)
+    return x.sum() * 0 * block[0]
+
+
+greedy.register_fake(lambda x, size: x.new_empty(()))
+
+
+def with_hidden_memory(size):
+    model, x = deep(depth=24)
+    return nn.Sequential(model, Lambda(lambda _, h: h + greedy(h.detach(), size))), x
+
+
+def test_a_plan_that_goes_over_is_corrected_and_says_so_once():
+    (model, x), (plain, _) = with_hidden_memory(24 * MIB), with_hidden_memory(4)
+    room = 56 * MIB
+    step = stepper(lowtide.limit(model, weight_bytes(model) + x.nbytes + room), x)
+    with pytest.warns(LowtideWarning, match="planned to leave room") as caught:
+        [step() for _ in range(6)]
+    assert len(caught) == 1
+    assert added_by(step) <= room + NOISE
+    for each in model, plain:
+        each(x).square().mean().backward()
+    assert_same(*([p.grad for p in each.parameters()] for each in (model, plain)), tolerance=1e-5)
+
+
+def test_an_excess_that_no_plan_removes_is_named():
+    model, x = with_hidden_memory(64 * MIB)
+    step = stepper(lowtide.limit(model, "min"), x)
+    with pytest.warns(LowtideWarning, match="MiB over the budget.*no plan needs less"):
+        [step() for _ in range(2)]
+
+
+def test_the_report_has_measured_figures_once_steps_have_run(monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
+    model, x = deep(depth=24)
+    step = stepper(lowtide.limit(model, "40%"), x)
+    assert lowtide.explain(model, x).measured is None
+    step()
+    with lowtide.measure("torch") as measured:
+        step()
+    report = lowtide.explain(model, x)
+    assert report.measured.peak - report.resident == pytest.approx(measured.added, rel=0.2)
+    assert 0.3 * measured.seconds < report.measured.step_seconds < measured.seconds
 
 
 def minimum_of(model, x, **options):

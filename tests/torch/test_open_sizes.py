@@ -11,7 +11,7 @@ from torch import nn
 from torch_models import Lambda, assert_same, mlp, weight_bytes
 
 import lowtide
-from lowtide.transforms import plans, taped
+from lowtide.transforms import joint_traces, plans
 
 LENGTHS = [(6, length, 32) for length in (21, 27, 18, 40, 32, 25, 64)]
 NOISE = 2 * 2**20  # what Python adds to the process meanwhile
@@ -195,7 +195,7 @@ def test_a_later_gradient_that_needs_the_length_is_refused_once():
 
 
 def test_many_shapes_that_each_need_a_trace_get_a_warning(monkeypatch):
-    for module in plans, taped:
+    for module in plans, joint_traces:
         monkeypatch.setattr(module, "CAPACITY", 3)
     model = lowtide.limit(around_a_net(FIXED["a square root"])(), "1GB")
     for shape in LENGTHS[:3]:

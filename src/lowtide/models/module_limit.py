@@ -15,6 +15,7 @@ from lowtide.models.protocol import OptimizerState
 from lowtide.models.taped.call import PlannedCall
 from lowtide.models.torch import hooks
 from lowtide.notices import Warner
+from lowtide.reports.parts import Measured
 from lowtide.transforms.function import PlannedFunction
 from lowtide.transforms.options import Options
 
@@ -24,6 +25,7 @@ class _Settings:
     options: Options
     cut_layers: Sequence[Any] = ()
     optimizers: Sequence[Any] = ()
+    measured: Callable[[Call], Measured | None] = lambda call: None
 
 
 def install(
@@ -48,7 +50,9 @@ def install(
             call = in_slices_of(call, microbatch, warn)
         return planned(counting(eager, optimizers, call), module, args, kwargs)
 
-    hooks.wrap_forward(module, around, _Settings(options, cut_layers, optimizers))
+    hooks.wrap_forward(
+        module, around, _Settings(options, cut_layers, optimizers, planned.calls.measured)
+    )
 
 
 def remove(model: Any) -> None:
@@ -66,7 +70,9 @@ def example_function(model: Any) -> PlannedFunction:
         return cuts.marked(kinds.descendants(module), settings.cut_layers)
 
     counted = counting(eager, list(settings.optimizers), forward)
-    return _WithGradient(counted, settings.options, backend, scope=scope)
+    example = _WithGradient(counted, settings.options, backend, scope=scope)
+    example.settings = settings
+    return example
 
 
 def optimizer_state(model: Any) -> OptimizerState:
@@ -78,6 +84,11 @@ def optimizer_state(model: Any) -> OptimizerState:
 
 
 class _WithGradient(GuardedFunction):
+    settings: _Settings
+
+    def measured(self, call: Call) -> Measured | None:
+        return self.settings.measured(call)
+
     def trace(self, backend: Backend, call: Call, repeatable: bool = False) -> Trace:
         assert backend.eager is not None
         with self._scope():

@@ -6,16 +6,20 @@ tensor is padded, and none is larger than was planned for.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
-from lowtide.backends.protocol import OpenTrace, Shapes, Trace
+from lowtide.backends.protocol import Call, OpenTrace, Shapes, Trace
 from lowtide.budget import Budget
+from lowtide.devices import cards
 from lowtide.planning.planner import Planner
+from lowtide.runtime.loops.choices import Choice, traced_with
 from lowtide.transforms.candidates import Search, as_traced
+from lowtide.transforms.context import declared_shapes
 from lowtide.transforms.decision import Decision
+from lowtide.transforms.open_traces import OpenTraces
 from lowtide.transforms.plans import Entry
 
 _MOST_EXTRA_TIME = 0.5
@@ -91,6 +95,32 @@ class Family:
             tuple(rounded(place, axis) for axis in range(len(shape)))
             for place, shape in enumerate(shapes)
         )
+
+
+class Families:
+    """The families of one function, for each kind of call."""
+
+    def __init__(self, recompute: bool | Literal["cheap"]) -> None:
+        self._open: OpenTraces[Family] = OpenTraces()
+        self._recompute, self._has_loops = recompute, False
+
+    def of(self, call: Call) -> list[Family]:
+        """List those that cover a real call's sizes."""
+        is_real = call.has_data and cards.assumed() is None
+        return [each for each in self._open.of(call) if is_real and each.covers(call.shapes)]
+
+    def note_miss(self, call: Call) -> None:
+        self._open.note_miss(call)
+
+    def open_if_due(self, call: Call, trace: Callable[[Call], OpenTrace | None]) -> None:
+        """Trace a family for a call with new sizes, if it is time to."""
+        open_call = None if self._has_loops else self._open.attempt(call, declared_shapes())
+        if open_call is None:
+            return
+        traced, loops = traced_with(Choice(), self._recompute, lambda: trace(open_call))
+        self._has_loops = loops.exist  # each choice for them takes a trace of its own
+        if traced and not loops.exist:
+            self._open.add(call, Family(open_call.shapes, traced))
 
 
 def _whole_and_quick(search: Search, trace: Trace) -> Decision | None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from lowtide import backends
-from lowtide.backends.protocol import Backend, Call, Program, Tensor, Trace
+from lowtide.backends.protocol import Backend, Call, OpenTrace, Program, Tensor, Trace
 from lowtide.budget import Budget, format_bytes
 from lowtide.devices import cards
 from lowtide.errors import BudgetError
@@ -19,23 +19,19 @@ from lowtide.notices import Warner, say
 from lowtide.reports.floor import Refusal, Remedy
 from lowtide.reports.parts import Measured
 from lowtide.reports.status import headline, warn_of_guesses, warn_of_idle_requests
-from lowtide.runtime.loops.choices import Choice, traced_with
 from lowtide.transforms.candidates import Candidate, Search, decide, whole_batch
 from lowtide.transforms.context import declared_shapes, planning
 from lowtide.transforms.decision import Decision
-from lowtide.transforms.families import Family
-from lowtide.transforms.open_traces import OpenTraces
+from lowtide.transforms.families import Families
 from lowtide.transforms.options import Options
-from lowtide.transforms.plans import CAPACITY, Entry, Estimates, Plans, shared_shapes
+from lowtide.transforms.plans import CAPACITY, Entry, Estimates, Plans, shared_shapes, weight_of
 from lowtide.transforms.rehearsals import rehearsal_for
 from lowtide.transforms.safety_net import Watch, watch_for
 
 Remedies = Callable[[Backend, Call, Options, int], Iterable[Remedy]]
 """Takes a call that cannot be planned and its floor. Gives remedies beyond the planner's own."""
 
-# What an entry counts for, beside one with a compiled program of its own.
-_UNCOMPILED_WEIGHT = 1 / 8
-_SHARED_WEIGHT = 1 / 128
+_SHARED_WEIGHT = 1 / 128  # of an entry that has a program of its own
 
 
 class PlannedFunction:
@@ -57,8 +53,8 @@ class PlannedFunction:
         prevent_unwrapping(functools.update_wrapper(self, fn, updated=()))
         self.fn, self.options = fn, options
         self.plans: Plans[Entry] = Plans()
-        self._families: OpenTraces[Family] = OpenTraces()
-        self._needs_sizes = self._has_loops = False
+        self._families = Families(options.recompute)
+        self._needs_sizes = False
         self.latest: Estimates | None = None
         """What the latest step was estimated to take."""
         self._backend, self._donate, self._scope = backend, donate, scope
@@ -108,7 +104,7 @@ class PlannedFunction:
         return self.fn
 
     def trace(self, backend: Backend, call: Call, repeatable: bool = False) -> Trace:
-        families = [] if repeatable else self._families_of(call)
+        families = [] if repeatable else self._families.of(call)
         trace = next(filter(None, (each.trace.at(call) for each in families)), None)
         if trace is None:
             with planning(), self._scope():
@@ -150,30 +146,19 @@ class PlannedFunction:
             more = self.remedies(backend, call, options, error.minimum)
             raise error.advised(more) from None
 
-    def _families_of(self, call: Call) -> list[Family]:
-        is_real = call.has_data and cards.assumed() is None
-        return [each for each in self._families.of(call) if is_real and each.covers(call.shapes)]
-
-    def _open_sizes(self, backend: Backend, call: Call) -> None:
-        """Trace a family for a call with new sizes, if that is due."""
-        if backend.varying is None or call.symbolic or self._has_loops:
-            return
-        if (open_call := self._families.attempt(call, declared_shapes())) is None:
-            return
+    def _open_trace(self, backend: Backend, call: Call) -> OpenTrace | None:
+        assert backend.varying is not None
         fn = self.traceable(backend)
-        trace = functools.partial(backend.varying.trace, fn, open_call, self.options.xla)
         with planning(), self._scope():
-            traced, loops = traced_with(Choice(), self.options.recompute, trace)
-        self._has_loops = loops.exist  # each choice for them takes a trace of its own
-        if traced and not loops.exist:
-            self._families.add(call, Family(open_call.shapes, traced))
+            return backend.varying.trace(fn, call, self.options.xla)
 
     def _family_entry(self, backend: Backend, call: Call) -> Entry | None:
         """Return a program that serves a range of sizes, where the backend has such programs."""
-        self._open_sizes(backend, call)
+        if backend.varying and not call.symbolic:
+            self._families.open_if_due(call, functools.partial(self._open_trace, backend))
         related = self.plans.related(call).values()
         options, granted = self._terms(related)
-        families, entry = self._families_of(call), None
+        families, entry = self._families.of(call), None
         for family in families:
             entry = entry or family.entry_for(call.shapes, options.reserve)
         if families and entry is None:
@@ -226,7 +211,7 @@ class PlannedFunction:
             options = self.options  # the reserve is a precaution, and no reason to refuse
             decision = self.decide(backend, call, options, self._warn, granted)
         entry = self._announced_entry(backend, call, decision, options.reserve)
-        self._keep(backend, call, entry)
+        self._keep(backend, call, entry, decision)
         if self.plans.evicted:
             self._warn(
                 "evicted",
@@ -244,9 +229,9 @@ class PlannedFunction:
         limit = decision.limit and decision.limit + reserve
         return self._entry(backend, call, decision, limit, reserve)
 
-    def _keep(self, backend: Backend, call: Call, entry: Entry) -> None:
-        is_light = backend.eager and self._families_of(call) and not self.options.xla
-        self.plans.add(call, entry, _UNCOMPILED_WEIGHT if is_light else 1)
+    def _keep(self, backend: Backend, call: Call, entry: Entry, decision: Decision) -> None:
+        is_light = backend.eager and self._families.of(call) and not self.options.xla
+        self.plans.add(call, entry, weight_of(decision.trace.graph) if is_light else 1)
 
     def _entry(
         self,
@@ -293,7 +278,7 @@ class PlannedFunction:
             if decision.peak >= watch.peak and not watch.guesses:
                 return None
         lower = self._entry(backend, call, decision, watch.limit, reserve, is_lowest)
-        self._keep(backend, call, lower)
+        self._keep(backend, call, lower, decision)
         return lower
 
     def _announce(self, decision: Decision, largest_so_far: int) -> None:

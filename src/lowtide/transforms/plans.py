@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from lowtide.backends.protocol import Call, Program, Shapes
+from lowtide.graph import Graph
 from lowtide.runtime.cache_keys import when_dead
 from lowtide.transforms.safety_net import Watch
 
@@ -15,6 +16,8 @@ CAPACITY = 32
 """How many compiled programs a function keeps. Cheaper entries count for a part of one."""
 
 Item = TypeVar("Item")
+
+_OPERATIONS_A_PLAN = 16_000  # an uncompiled plan takes about 3 KB for each
 
 # From this many shapes on, a call with ample room is no longer traced for its own shape.
 _MANY_SHAPES = 8
@@ -79,6 +82,9 @@ class Plans(Generic[Item]):
             if self._entries.popitem(last=False)[1].weight >= 1:
                 self.evicted += 1
 
+    def clear(self) -> None:
+        self._entries.clear()
+
     def with_shapes(self, shapes: Shapes) -> Item | None:
         """Return the latest entry for these shapes, of any kind of call."""
         entries = reversed(list(self._entries.items()))
@@ -88,6 +94,11 @@ class Plans(Generic[Item]):
         """Return the entries for the same kind of call, by shapes."""
         entries = list(self._entries.items())
         return {shapes: kept.item for (kind, shapes), kept in entries if kind == call.kind}
+
+
+def weight_of(graph: Graph) -> float:
+    """Return what an uncompiled plan counts for, if an open trace can give its graph again."""
+    return min(1, len(graph.ops) / _OPERATIONS_A_PLAN)
 
 
 def shared_shapes(related: dict[Any, Entry], call: Call) -> Shapes | None:

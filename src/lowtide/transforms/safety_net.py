@@ -5,20 +5,19 @@ What a step is seen to take beyond its budget becomes a reserve, which later pla
 
 import os
 import statistics
-import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from itertools import islice
+from typing import Any, TypeVar
 
 from lowtide.backends.protocol import Backend, Program, Tensor, Trace
 from lowtide.budget import format_bytes
-from lowtide.devices import host
-from lowtide.devices.host import Usage
-from lowtide.errors import UnsupportedError
 from lowtide.reports.parts import Measured
 from lowtide.transforms.decision import Decision
-from lowtide.transforms.measure import restart_peak
+from lowtide.transforms.meter import Reading, allocator_usage, metered
+
+T = TypeVar("T")
 
 _MARGIN = 0.97
 _PROCESS_NOISE = 2 * 2**20  # bytes that Python and the runtime's threads take beside a step
@@ -60,7 +59,11 @@ class Watch:
     @property
     def is_due(self) -> bool:
         """Whether the next step is measured."""
-        return self.is_open or len(self.seconds) < _MEASURED_STEPS
+        return self.is_open or self.is_timed
+
+    @property
+    def is_timed(self) -> bool:
+        return len(self.seconds) < _MEASURED_STEPS
 
     def anew(self) -> "Watch":
         """Return a watch on the same program for inputs of other sizes."""
@@ -77,36 +80,27 @@ class Watch:
 
     def run(self, backend: Backend, program: Program, tensors: Sequence[Tensor]) -> Any:
         """Run one step, and note it in `seen` if it goes over the limit."""
-        if before := _reading(backend, room=self.limit - self.resident):
-            result = self._timed(backend, program, tensors)
-            after = backend.device.usage() or before
-            if after.peak > before.peak:
-                self._note(before.current, after.peak, after.current, noise=0)
-            else:  # an earlier peak hides this one, and leaves it no room to be over
-                self.is_open = False
-        elif backend.device.is_on_host():
-            with host.sampling() as readings:
-                result = self._timed(backend, program, tensors)
-            self._note(readings.start, readings.highest, readings.end, _PROCESS_NOISE)
-            if "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-                self.latest_peak = None  # a step may have reused what earlier ones had freed
-        else:
+        with metered(backend, self.limit - self.resident, self.is_timed) as reading:
+            result = program(tensors)
+        self.note(reading)
+        return result
+
+    def note(self, reading: Reading) -> None:
+        """Take in what a whole step has taken."""
+        if reading.seconds is not None:
+            self.seconds.append(reading.seconds)
+        is_process = reading.source == "process"
+        if reading.highest is None:
             self.is_open = False
-            return self._timed(backend, program, tensors)
-        self.is_open |= bool(self.guesses) and not self.seen  # such sizes differ by the batch
-        return result
+        else:
+            noise = _PROCESS_NOISE if is_process else 0
+            self._judge(reading.start, reading.highest, reading.end, noise)
+        if is_process and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+            self.latest_peak = None  # a step may have reused what earlier ones had freed
+        if self.guesses and not self.seen and reading.source != "none":
+            self.is_open = True  # such sizes differ by the batch
 
-    def _timed(self, backend: Backend, program: Program, tensors: Sequence[Tensor]) -> Any:
-        if len(self.seconds) == _MEASURED_STEPS:
-            return program(tensors)
-        _wait_for(backend)
-        began = time.perf_counter()
-        result = program(tensors)
-        _wait_for(backend)
-        self.seconds.append(time.perf_counter() - began)
-        return result
-
-    def _note(self, start: int, highest: int, end: int, noise: int) -> None:
+    def _judge(self, start: int, highest: int, end: int, noise: int) -> None:
         # What is still held, other than results, is an input pipeline's or counts as resident.
         peak = self.latest_peak = self.resident + highest - max(start, end - self.results)
         is_over = self.is_open and peak > self.limit + noise
@@ -130,13 +124,14 @@ class Watch:
             "yet, so it runs again with a lower plan."
         )
 
-    def verdict(self, is_corrected: bool) -> str:
-        """Say by how much a step went over, and why."""
+    def verdict(self, is_corrected: bool, outside: int = 0) -> str:
+        """Say by how much a step went over, and why. The budget leaves out `outside` bytes."""
         assert self.seen is not None
         cause = "Its kernels, or other work on the device, took more memory than was estimated."
         if self.guesses:
             cause = f"The likely cause is {self.guesses[0]}, which is known only at run time."
-        sizes = {"peak": self.seen, "limit": self.limit, "excess": self.seen - self.limit}
+        peak, limit = self.seen - outside, self.limit - outside
+        sizes = {"peak": peak, "limit": limit, "excess": peak - limit}
         texts = {name: format_bytes(size) for name, size in sizes.items()}
         return (_CORRECTED if is_corrected else _STILL_OVER).format(cause=cause, **texts)
 
@@ -150,31 +145,53 @@ def watch_for(backend: Backend, decision: Decision, limit: int) -> Watch:
         results=graph.bytes_made(graph.outputs),
         guesses=graph.guesses + graph.small_guesses,
         trace=decision.trace,
-        # A GPU tries out kernels in a first step, and a process's memory holds what that compiles.
-        doubts=0 if backend.device.is_on_host() and _usage(backend) else 1,
+        doubts=doubts_on(backend),
     )
 
 
-def _wait_for(backend: Backend) -> None:
-    """Wait for all work on the device. If some has failed, that is raised where it is used."""
-    with suppress(RuntimeError):
-        backend.device.synchronize()
+def doubts_on(backend: Backend) -> int:
+    # A GPU tries out kernels in a first step, and a process's memory holds what that compiles.
+    return 0 if backend.device.is_on_host() and allocator_usage(backend) else 1
 
 
-def _reading(backend: Backend, room: int) -> Usage | None:
-    """Read the meter. Its peak is restarted only if it would hide a step that exceeds `room`."""
-    usage = _usage(backend)
-    if usage and usage.peak > usage.current + room:
-        restart_peak(backend)
-        return backend.device.usage()
-    return usage
+class InHalves:
+    """Measures a call and its gradient as one step, and leaves out the user's code between them."""
 
+    def __init__(self, backend: Backend, watch: Watch) -> None:
+        self._backend, self.watch = backend, watch
+        self._step = Reading(seconds=0.0 if watch.is_timed else None)
+        """Its sizes are above the start of the forward half."""
+        self._origin = 0
 
-def _usage(backend: Backend) -> Usage | None:
-    """Return the allocator's figures.
+    def forward(self, run: Callable[[], T]) -> T:
+        with self._metered() as reading:
+            result = run()
+        self._step.source, self._origin = reading.source, reading.start
+        self._add(reading, held=0)
+        return result
 
-    None if it keeps none, which is no reason to refuse a step.
-    """
-    with suppress(UnsupportedError):
-        return backend.device.usage()
-    return None
+    def backward(self, parts: Iterator[T], cotangent_bytes: int) -> Iterator[T]:
+        """Pass on what each part of the backward half yields. Then the watch has its verdict."""
+        self._step.end += cotangent_bytes
+        while True:
+            with self._metered() as reading:
+                part = list(islice(parts, 1))
+            if reading.source == self._step.source:
+                # The user's code may have freed some of it, but what that has added is not ours.
+                self._add(reading, held=min(self._step.end, reading.start - self._origin))
+            if not part:
+                break
+            yield part.pop()
+        self.watch.note(self._step)
+
+    def _metered(self) -> AbstractContextManager[Reading]:
+        room = self.watch.limit - self.watch.resident - self._step.end
+        return metered(self._backend, room, self._step.seconds is not None)
+
+    def _add(self, part: Reading, held: int) -> None:
+        step = self._step
+        step.end = held + part.end - part.start
+        if part.highest is not None:
+            step.highest = max(step.highest or 0, held + part.highest - part.start)
+        if step.seconds is not None and part.seconds is not None:
+            step.seconds += part.seconds

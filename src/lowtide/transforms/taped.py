@@ -4,9 +4,9 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -15,7 +15,6 @@ from lowtide.backends.protocol import (
     Call,
     JointProgram,
     JointTrace,
-    OpenJoint,
     Tapes,
     Tensor,
     Traceable,
@@ -24,65 +23,36 @@ from lowtide.budget import format_bytes
 from lowtide.errors import BudgetError
 from lowtide.notices import Warner, say
 from lowtide.planning.ladder import Plan
-from lowtide.planning.planner import Planner
-from lowtide.planning.slicing.search import SliceSearch
-from lowtide.reports.floor import Slicing, budget_error
+from lowtide.reports.floor import budget_error
+from lowtide.reports.parts import Measured
 from lowtide.reports.status import (
     announce_once,
-    warn_of_guesses,
     warn_of_idle_requests,
 )
-from lowtide.runtime.loops.choices import Choice, are_met, traced_with
-from lowtide.transforms import loop_search
-from lowtide.transforms.decision import check_swap_room, on_the_card, planner_for
-from lowtide.transforms.fitting import plan_within, smallest_plan
-from lowtide.transforms.floors import estimated_slicing
+from lowtide.transforms.decision import check_swap_room, on_the_card
+from lowtide.transforms.fitting import plan_within
+from lowtide.transforms.joint_traces import HEADROOM, JointTraces, TracedCall
 from lowtide.transforms.ledger import Holding, Ledger
-from lowtide.transforms.loop_search import Attempt
-from lowtide.transforms.open_traces import OpenTraces
 from lowtide.transforms.options import Options
-from lowtide.transforms.plans import CAPACITY, Plans
-from lowtide.transforms.rehearsals import rehearsal_for
 from lowtide.transforms.rounds import room_for_calls, too_many_rounds
+from lowtide.transforms.safety_net import InHalves, Watch, doubts_on
 
-_MANY_TRACES = 8
-# Plans from an open trace are kept by their size, which is about 3 KB for each operation.
-_OPERATIONS_A_PLAN = 16_000
-_HEADROOM = 0.85  # a replacement plan leaves room, or each further call would need another
 _PLAN_AMONG_ROUNDS = 1 / 8  # of the room; the rest is for the inputs of a loop of unknown length
-
-
-@dataclass
-class _TracedCall:
-    joint: JointTrace
-    planner: Planner
-    slicing: Slicing
-    programs: list[tuple[Plan, JointProgram]] = field(default_factory=list)
-    called: bool = False
-    may_shrink: bool = False
-    """Whether it has loops that another trace could give less memory."""
-    variants: dict[JointTrace, "_TracedCall"] = field(default_factory=dict)
-    """The same call with gradients that start from other results. Only the first trace has any."""
-    latest: "_TracedCall | None" = None
-    """The variant that the last backward pass took, and so the next one most likely will."""
-
-    @cached_property
-    def smallest(self) -> Plan:
-        return smallest_plan(self.planner)
 
 
 @dataclass(eq=False)
 class _Pending:
     """A call that awaits its backward pass. Only the tape refers to it."""
 
-    first: _TracedCall
-    traced: _TracedCall
+    first: TracedCall
+    traced: TracedCall
     tensors: Sequence[Tensor]
     kept: list[Tensor]
     plan: Plan
     program: JointProgram
     holding: Holding
     ledger: Ledger
+    halves: InHalves | None
 
     def __del__(self) -> None:
         self.ledger.close(self.holding)
@@ -97,17 +67,24 @@ class TapedCalls:
 
     def __init__(self, backend: Backend, tapes: Tapes, options: Options, whole: bool) -> None:
         self._backend, self._tapes, self._options, self._whole = backend, tapes, options, whole
-        self.plans: Plans[_TracedCall] = Plans()
-        self._open: OpenTraces[OpenJoint] = OpenTraces()
         self._ledgers: weakref.WeakValueDictionary[Any, Ledger] = weakref.WeakValueDictionary()
         self._warn = Warner()
-        self._granted = self._traces = self._shapes_traced = 0
+        self._traces = JointTraces(backend, tapes, options, self._warn, self._aim_alone)
+        self.plans, self._granted = self._traces.plans, 0
+        self._reserve = 0
+        """Bytes of the budget that plans leave free, since one has gone over it."""
         self._planning = threading.RLock()
+
+    def measured(self, call: Call) -> Measured | None:
+        """Return what calls with these shapes and their gradients have taken, if any have run."""
+        first = self.plans.with_shapes(call.shapes)
+        watch = first and (first.latest or first).watch
+        return watch.measured() if watch and watch.seconds else None
 
     def __call__(self, fn: Traceable, call: Call) -> Any:
         """Run `fn` on the call's tensors. None if no tape wants its gradient; nothing has run."""
         with self._planning:
-            first = self._traced(fn, call)
+            first = self._traces.of(fn, call)
         traced = first.latest or first
         if not traced.joint.is_wanted(call.tensors):
             return None
@@ -120,7 +97,7 @@ class TapedCalls:
                 if not (traced.may_shrink and ledger.calls):
                     raise
                 # Its loops were chosen for one call.
-                first = traced = self._traced(fn, call, least=True)
+                first = traced = self._traces.of(fn, call, least=True)
                 plan, program = self._make_room(traced, ledger, inputs, None)
         joint = traced.joint
         arguments = joint.arguments(call.tensors)
@@ -128,7 +105,9 @@ class TapedCalls:
         repeated = call.symbolic and traced.called
         first_half = self._emit(joint, plan) if repeated else program
         check_swap_room(plan, self._options.swap)
-        results, kept, saved = first_half.forward(arguments)
+        halves = None if ledger.calls else self._due_for_measuring(traced, plan)
+        forward = partial(first_half.forward, arguments)
+        results, kept, saved = halves.forward(forward) if halves else forward()
         traced.called = True
         plain = traced.planner.plain_peak - joint.graph.resident - joint.gradient_bytes
         site = self._tapes.site()
@@ -141,13 +120,13 @@ class TapedCalls:
         ledger.open(holding)
         if not self._options.saves:
             ledger.take(holding)
-        pending = _Pending(first, traced, arguments, kept, plan, program, holding, ledger)
+        pending = _Pending(first, traced, arguments, kept, plan, program, holding, ledger, halves)
         return joint.unpack(results)
 
     def _backward(self, pending: _Pending, upstream: list[Any]) -> Any:
         holding, ledger = pending.holding, pending.ledger
         with self._planning:
-            if (traced := self._variant(pending, upstream)) is not pending.traced:
+            if (traced := self._traces.variant(pending.first, upstream)) is not pending.traced:
                 pending.traced = traced
                 ledger.take(holding)
             if self._saves_nothing(ledger):
@@ -156,9 +135,10 @@ class TapedCalls:
                 plan, program = self._make_room(pending.traced, ledger, holding.inputs, pending)
             if holding.site.is_repeated():
                 self._watch_rounds(pending, plan)
-        saved = ledger.take(holding)
+        saved, halves = ledger.take(holding), pending.halves
         if saved is None or plan is not pending.plan:
             del saved
+            halves = None
             if self._options.recompute is False:
                 self._warn(
                     "again",
@@ -166,21 +146,44 @@ class TapedCalls:
                     "its memory, or its gradient is asked for a second time.",
                 )
             saved = program.again(pending.tensors, pending.kept, upstream)
-        return program.backward(pending.tensors, saved, upstream)
+        if halves is None or ledger.calls > 1:
+            return program.backward(pending.tensors, saved, upstream)
+        arrived = sum(_size(each) for each in upstream if each is not None)
+        parts = halves.backward(program.backward(pending.tensors, saved, upstream), arrived)
+        return self._then_corrected(parts, traced, halves.watch)
 
-    def _variant(self, pending: _Pending, upstream: list[Any]) -> _TracedCall:
-        """Return the form of a call whose gradient starts from the results that have cotangents."""
-        first = pending.first
-        joint = first.joint.for_cotangents(upstream)
-        if joint is not first.joint and joint not in first.variants:
-            first.variants[joint] = self._sliced_if_better(self._with_planner(joint))
-        first.latest = first.variants.get(joint)
-        return first.latest or first
+    def _due_for_measuring(self, traced: TracedCall, plan: Plan) -> InHalves | None:
+        """Return the safety net for a call that runs alone, during the first steps of its plan."""
+        if self._backend.eager is None or self._options.budget.kind == "none":
+            return None
+        graph = traced.joint.graph
+        if traced.watch is None or traced.watch.peak != plan.peak:
+            traced.watch = Watch(
+                limit=max(plan.peak, self._limit(traced, Ledger(), 0)),
+                peak=plan.peak,
+                resident=graph.resident,
+                results=graph.bytes_made(graph.outputs),
+                guesses=(),
+                trace=None,
+                doubts=doubts_on(self._backend),
+            )
+        return InHalves(self._backend, traced.watch) if traced.watch.is_due else None
 
-    def _with_planner(self, joint: JointTrace) -> _TracedCall:
-        planner = planner_for(self._backend, joint.graph, self._options, self._warn)
-        step, split = joint.sliceable(), self._options.split
-        return _TracedCall(joint, planner, estimated_slicing(step, joint.sliced, planner, split))
+    def _then_corrected(
+        self, parts: Iterator[Any], traced: TracedCall, watch: Watch
+    ) -> Iterator[Any]:
+        """Run a backward half. If the step went over its budget, have later plans leave room."""
+        yield from parts
+        if not watch.seen:
+            return
+        outside, is_lowest = self._outside(traced), self._options.budget.kind == "min"
+        if is_lowest or (self._reserve and watch.peak <= traced.smallest.peak):
+            self._warn("still over", watch.verdict(is_corrected=False, outside=outside))
+        else:
+            self._reserve = max(self._reserve, watch.reserve())
+            self.plans.clear()  # their loops and slices were chosen for the whole budget
+            self._warn("over", watch.verdict(is_corrected=True, outside=outside))
+        watch.seen = None
 
     def _saves_nothing(self, ledger: Ledger) -> bool:
         """Whether a waiting call may run any number of times, each of which would save as much."""
@@ -223,94 +226,8 @@ class TapedCalls:
         if site.is_in_function() and warn.is_first("calls"):
             say(room_for_calls(most, each))
 
-    def _traced(self, fn: Traceable, call: Call, least: bool = False) -> _TracedCall:
-        traced = self.plans.get(call)
-        if least or traced is None or not traced.joint.serves():
-            plain_peak = traced.planner.plain_peak if least and traced else None
-            is_new_shape = traced is None and bool(self.plans.related(call))
-            filled = next(filter(None, (each.at(call) for each in self._open.of(call))), None)
-            traced = self._trace(fn, call, filled, least, plain_peak)
-            if traced.joint.reusable:
-                weight = len(filled.graph.ops) / _OPERATIONS_A_PLAN if filled else 1
-                self.plans.add(call, traced, min(1, weight))
-            warn_of_guesses(self._warn, traced.joint.graph)
-            if not (call.symbolic or filled):
-                self._count_trace(is_new_shape)
-        return traced
-
-    def _count_trace(self, is_new_shape: bool) -> None:
-        """Warn if the user's Python is traced so often that training is slow."""
-        if is_new_shape:
-            self._shapes_traced += 1
-        else:
-            self._traces += 1
-        if self._traces > _MANY_TRACES * max(1, self.plans.shapes_met()):
-            self._warn(
-                "retraced",
-                "this call is traced and planned again and again, because a Python value "
-                "that it depends on keeps changing. Keep numbers that change in a "
-                "non-trainable variable, and pass tensors in as arguments.",
-            )
-        elif self._shapes_traced >= CAPACITY and self.plans.evicted:
-            self._warn(
-                "shapes",
-                f"this call is traced anew for each shape, and only {CAPACITY} of those are kept. "
-                "Pad inputs to a few lengths.",
-            )
-
-    def _trace(
-        self,
-        fn: Traceable,
-        call: Call,
-        filled: JointTrace | None,
-        least: bool,
-        plain_peak: int | None,
-    ) -> _TracedCall:
-        """Trace a call, with such loops and such slices that one call fits, or needs `least`.
-
-        `filled` is its trace, if one with open sizes has given that.
-        """
-
-        def trace() -> _TracedCall:
-            return self._with_planner(filled or self._trace_joint(fn, call))
-
-        def attempt(choice: Choice) -> Attempt[_TracedCall]:
-            nonlocal plain_peak
-            traced, loops = traced_with(choice, self._options.recompute, trace)
-            plain_peak = traced.planner.plain_peak = plain_peak or traced.planner.plain_peak
-            traced = self._sliced_if_better(traced)
-            traced.may_shrink = loops.exist and not least
-            if least or self._options.budget.kind == "min":
-                return loop_search.attempted(traced, loops, traced.planner, None)
-            limit, resident = self._limit(traced, Ledger(), 0), traced.joint.graph.resident
-            if choice.repeats:
-                limit = resident + int((limit - resident) * _HEADROOM)
-            return loop_search.attempted(traced, loops, traced.planner, limit)
-
-        return loop_search.lowest(attempt).form if least else loop_search.from_the_start(attempt)
-
-    def _sliced_if_better(self, traced: _TracedCall) -> _TracedCall:
-        kind = self._options.budget.kind
-        if kind == "none" or not self._options.split:
-            return traced
-        limit = None if kind == "min" else self._limit(traced, Ledger(), 0)
-        search = SliceSearch(traced.joint.sliceable(), traced.joint.sliced, traced.planner)
-        if (form := search.better(limit)) is None:
-            return traced
-        form.planner.plain_peak = traced.planner.plain_peak
-        return _TracedCall(form.trace, form.planner, traced.slicing)
-
-    def _trace_joint(self, fn: Traceable, call: Call) -> JointTrace:
-        joint = self._tapes.trace_joint(fn, call, rehearsal_for(self._backend, self._options))
-        if (varying := self._backend.varying_tapes) and not are_met():
-            self._open.note_miss(call)
-            open_call = self._open.attempt(call)
-            if found := open_call and varying.trace_joint(fn, open_call, joint):
-                self._open.add(call, found)
-        return joint
-
     def _make_room(
-        self, traced: _TracedCall, ledger: Ledger, inputs: dict[int, int], pending: _Pending | None
+        self, traced: TracedCall, ledger: Ledger, inputs: dict[int, int], pending: _Pending | None
     ) -> tuple[Plan, JointProgram]:
         """Return the plan to run now, and cut other calls' saved tensors to what it leaves."""
         joint = traced.joint
@@ -318,7 +235,10 @@ class TapedCalls:
         others = ledger.calls - 1 if own else ledger.calls
         fixed = self._fixed(traced, ledger, inputs, own)
         limit = self._limit(traced, ledger, fixed)
-        fitting = [pair for pair in traced.programs if pair[0].peak + fixed <= limit]
+        aim = limit - self._reserve
+        if self._reserve:  # it is a precaution, and no reason to refuse
+            aim = max(aim, min(limit, traced.smallest.peak + fixed))
+        fitting = [pair for pair in traced.programs if pair[0].peak + fixed <= aim]
         if pending and pending.holding.saved is not None and pending.plan.peak + fixed <= limit:
             plan, program = pending.plan, pending.program
         elif fitting:
@@ -333,7 +253,7 @@ class TapedCalls:
         return plan, program
 
     def _fixed(
-        self, traced: _TracedCall, ledger: Ledger, inputs: dict[int, int], own: Holding | None
+        self, traced: TracedCall, ledger: Ledger, inputs: dict[int, int], own: Holding | None
     ) -> int:
         """Return the bytes beside a call's plan that nothing can give up."""
         # One set of gradients is part of the plan; a sum needs a second.
@@ -341,7 +261,10 @@ class TapedCalls:
         unsummed = min(ledger.gradients, traced.joint.most_unsummed) if is_summed else 0
         return ledger.fixed(inputs, own) + unsummed
 
-    def _limit(self, traced: _TracedCall, ledger: Ledger, fixed: int) -> int:
+    def _aim_alone(self, traced: TracedCall) -> int:
+        return self._limit(traced, Ledger(), 0) - self._reserve
+
+    def _limit(self, traced: TracedCall, ledger: Ledger, fixed: int) -> int:
         """Return the budget in bytes, with what the call's graph holds before it starts."""
         budget, graph, outside = self._options.budget, traced.joint.graph, self._outside(traced)
         limit = budget.resolve(
@@ -358,7 +281,7 @@ class TapedCalls:
         return limit + outside
 
     def _add_program(
-        self, traced: _TracedCall, limit: int, waiting: tuple[int, int], strict: bool
+        self, traced: TracedCall, limit: int, waiting: tuple[int, int], strict: bool
     ) -> tuple[Plan, JointProgram]:
         """Plan a call for the room that is left, and emit its program.
 
@@ -366,8 +289,9 @@ class TapedCalls:
         """
         planner, graph, outside = traced.planner, traced.joint.graph, self._outside(traced)
         room = limit - waiting[1]
-        spare = int((room - graph.resident) * (1 - _HEADROOM)) if traced.programs else 0
-        plan = plan_within(planner, room - spare) or plan_within(planner, room) or traced.smallest
+        spare = int((room - graph.resident) * (1 - HEADROOM)) if traced.programs else 0
+        aim = room - self._reserve
+        plan = plan_within(planner, aim - spare) or plan_within(planner, aim) or traced.smallest
         minimum, earlier = plan.peak + waiting[1], traced.joint.earlier_gradients
         if minimum - earlier > limit and strict:
             raise budget_error(planner, limit, minimum, outside, waiting, slicing=traced.slicing)
@@ -379,7 +303,7 @@ class TapedCalls:
             announce_once(self._warn, planner, plan, shown, outside)
         return self._program_for(traced, plan)
 
-    def _program_for(self, traced: _TracedCall, plan: Plan) -> tuple[Plan, JointProgram]:
+    def _program_for(self, traced: TracedCall, plan: Plan) -> tuple[Plan, JointProgram]:
         for known in traced.programs:
             if known[0] is plan:
                 return known
@@ -389,7 +313,7 @@ class TapedCalls:
     def _emit(self, joint: JointTrace, plan: Plan) -> JointProgram:
         return joint.emit(plan.schedule, self.plans.next_stream(), self._options.swap)
 
-    def _outside(self, traced: _TracedCall) -> int:
+    def _outside(self, traced: TracedCall) -> int:
         return 0 if self._whole else traced.joint.graph.resident
 
 

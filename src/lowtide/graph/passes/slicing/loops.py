@@ -108,7 +108,8 @@ def _is_worthwhile(survey: Survey, family: list[_Body]) -> bool:
     """Operations that only turn large tensors into others, as an optimizer's do, are left alone."""
     if any(survey.graph.ops[index].kind == "pack" for index in family[0].region.owned):
         return True
-    reduces = any(not survey.large[part.value] for body in family for part in body.results)
+    results = (part for body in family for part in body.results)
+    reduces = any(part.factor is None or not survey.large[part.value] for part in results)
     return reduces and all(_pays(survey, body) for body in family)
 
 
