@@ -17,8 +17,8 @@ def gradients(model, loss_of, x):
 
 
 def test_a_wide_heads_gradient_is_added_up_in_place():
-    head, x = nn.Linear(512, 8192, bias=False), torch.randn(1024, 512)
-    labels = torch.randint(8192, (1024,))
+    head, x = nn.Linear(512, 8192, bias=False), torch.randn(2048, 512)
+    labels = torch.randint(8192, (2048,))
 
     def step(x):
         return gradients(head, lambda logits: functional.cross_entropy(logits, labels), x)

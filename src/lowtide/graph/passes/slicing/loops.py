@@ -108,8 +108,7 @@ def _is_worthwhile(survey: Survey, family: list[_Body]) -> bool:
     """Operations that only turn large tensors into others, as an optimizer's do, are left alone."""
     if any(survey.graph.ops[index].kind == "pack" for index in family[0].region.owned):
         return True
-    results = (part for body in family for part in body.results)
-    reduces = any(part.factor is None or not survey.large[part.value] for part in results)
+    reduces = any(not survey.large[part.value] for body in family for part in body.results)
     return reduces and all(_pays(survey, body) for body in family)
 
 
