@@ -16,13 +16,14 @@ from lowtide.transforms.measure import Measurement
 EVERYTHING = "torch tensorflow jax keras scipy"
 
 
-def run(loss=0.0, weight=0.0, memory=100, source="allocator"):
+def run(loss=0.0, weight=0.0):
     """Return a run whose last loss and one weight are off by these shares."""
     weights = [np.ones((2, 2)), np.array([2.0, 2 * weight])]
-    return Run([2.0, 1 + loss], weights, 0.1, [Measurement(source, 0, memory)])
+    return Run([2.0, 1 + loss], weights, 0.1)
 
 
 NOISY = run(1e-6, 1e-6)
+MEMORY = summary.Memory(Measurement("allocator", 0, 100), Measurement("allocator", 0, 20))
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,7 @@ NOISY = run(1e-6, 1e-6)
 def test_differences_like_plains_own_pass(limited, again, nudged, how):
     compared = compare(run(), limited, again, nudged)
     compared.check()
-    assert how in summary.conclusion(run(), limited, compared)
+    assert how in summary.conclusion(run(), limited, MEMORY, compared)
 
 
 @pytest.mark.parametrize(
@@ -62,10 +63,10 @@ def test_a_nudge_moves_every_weight_to_a_neighbour():
 
 
 def test_a_bound_on_memory_is_not_shown_as_a_measurement():
-    limited = run(memory=20, source="upper bound")
+    limited, memory = run(), MEMORY._replace(limited=Measurement("upper bound", 0, 20))
     compared = compare(run(), limited, run(), NOISY)
-    assert "at most" in summary.tables(run(), limited, compared)
-    assert "in at most 20 B" in summary.conclusion(run(), limited, compared)
+    assert "at most" in summary.tables(run(), limited, memory, compared)
+    assert "in at most 20 B" in summary.conclusion(run(), limited, memory, compared)
 
 
 @pytest.fixture

@@ -7,12 +7,14 @@ from framework import BACKEND
 
 import lowtide
 from lowtide.cli import main
-from lowtide.cli.demo import task
+from lowtide.cli.demo import task, training
 
 
 @pytest.fixture(autouse=True)
 def _small(monkeypatch):
     monkeypatch.setattr(task, "BLOCKS", 4)
+    # Later tests measure this process too.
+    monkeypatch.setattr(training, "_USUALLY_RELEASED", training._SMALLEST_RELEASED)
 
 
 def test_it_saves_memory_learns_and_finds_the_same_results(capsys):
@@ -32,7 +34,6 @@ def test_it_fails_if_the_limited_run_trains_otherwise(capsys, monkeypatch):
         vars(model)["train_function"] = None
 
     monkeypatch.setattr(lowtide, "limit", lambda model, _: set_dropout(model, 1.01 * task.DROPOUT))
-    monkeypatch.setattr(lowtide, "unlimit", lambda model: set_dropout(model, task.DROPOUT))
     assert main(["demo", "--steps", "2"]) == 1
     out, err = capsys.readouterr()
     assert "Largest relative difference" in out

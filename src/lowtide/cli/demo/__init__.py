@@ -6,7 +6,7 @@ import lowtide
 from lowtide import backends
 from lowtide.cli import values
 from lowtide.cli.demo import comparison, frameworks, summary, task
-from lowtide.cli.demo.training import Run, release_freed_memory, train
+from lowtide.cli.demo.training import Run, Trainer, freed_memory_released, step_memory, train
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,26 +24,28 @@ def run(arguments: argparse.Namespace) -> None:
     """Train four times from the same start, and print the summary. Raise if the results differ."""
     backend = frameworks.choose(arguments.backend)
     print(f"Loading {frameworks.title(backend)}...", flush=True)
-    release_freed_memory()
-    trainer = frameworks.trainer_on(backend)
-    on_host = backends.load(backend).device.is_on_host()
-    batches = task.Batches(arguments.steps, task.CPU_ROWS if on_host else task.GPU_ROWS)
-    print(summary.introduction(batches, on_host), flush=True)
+    with freed_memory_released():
+        # Two models, so that neither has to be traced twice.
+        usual, budgeted = frameworks.trainer_on(backend), frameworks.trainer_on(backend)
+        on_host = backends.load(backend).device.is_on_host()
+        batches = task.Batches(arguments.steps, task.CPU_ROWS if on_host else task.GPU_ROWS)
+        print(summary.introduction(batches, on_host), flush=True)
+        start = usual.weights()
+        print(f'Measuring memory after lowtide.limit(model, "{arguments.budget}")...', flush=True)
+        lowtide.limit(budgeted.model, arguments.budget)
+        # The smaller one comes first, since some meters cannot forget an earlier peak.
+        smaller = step_memory(budgeted, batches, backend)
+        memory = summary.Memory(plain=step_memory(usual, batches, backend), limited=smaller)
 
-    def announced(name: str, start: list[task.Array], *, metered: bool = False) -> Run:
+    def announced(name: str, trainer: Trainer, weights: list[task.Array]) -> Run:
         print(f"Training {name}...", flush=True)
-        return train(trainer, start, batches, backend if metered else None)
+        return train(trainer, weights, batches)
 
-    start = trainer.weights()
-    # The smaller run comes first, since some meters cannot forget an earlier peak.
-    lowtide.limit(trainer.model, arguments.budget)
-    limited = announced(f'after lowtide.limit(model, "{arguments.budget}")', start, metered=True)
-    lowtide.unlimit(trainer.model)
-    plain = announced("plain", start, metered=True)
-    again = announced(summary.AGAIN, start)
-    nudged = announced(summary.NUDGED, comparison.off_by_one_rounding(start))
+    limited, plain = announced("limited", budgeted, start), announced("plain", usual, start)
+    again = announced(summary.AGAIN, usual, start)
+    nudged = announced(summary.NUDGED, usual, comparison.off_by_one_rounding(start))
 
     compared = comparison.compare(plain, limited, again, nudged)
-    print(f"\n{summary.tables(plain, limited, compared)}\n", flush=True)
+    print(f"\n{summary.tables(plain, limited, memory, compared)}\n", flush=True)
     compared.check()
-    print(summary.conclusion(plain, limited, compared))
+    print(summary.conclusion(plain, limited, memory, compared))

@@ -1,10 +1,13 @@
 """What the demo prints."""
 
+from typing import NamedTuple
+
 from lowtide.budget import format_bytes
 from lowtide.cli.demo import task
 from lowtide.cli.demo.comparison import FACTOR, Comparison, Difference
 from lowtide.cli.demo.training import Run
 from lowtide.reports.render.text import in_columns
+from lowtide.transforms.measure import Measurement
 
 AGAIN = "plain again"
 NUDGED = "plain, first weights off by one rounding"
@@ -16,6 +19,11 @@ _METERS = {
 }
 
 
+class Memory(NamedTuple):
+    plain: Measurement
+    limited: Measurement
+
+
 def introduction(batches: task.Batches, on_host: bool) -> str:
     return (
         f"A network of {task.BLOCKS} residual blocks with BatchNorm and Dropout learns to read "
@@ -24,26 +32,26 @@ def introduction(batches: task.Batches, on_host: bool) -> str:
     )
 
 
-def tables(plain: Run, limited: Run, compared: Comparison) -> str:
-    return "\n".join([*_side_by_side(plain, limited), "", *_differences(compared)])
+def tables(plain: Run, limited: Run, memory: Memory, compared: Comparison) -> str:
+    return "\n".join([*_side_by_side(plain, limited, memory), "", *_differences(compared)])
 
 
-def conclusion(plain: Run, limited: Run, compared: Comparison) -> str:
+def conclusion(plain: Run, limited: Run, memory: Memory, compared: Comparison) -> str:
     """Return the last line, for a comparison that has passed its check."""
     how = "bit for bit" if compared.is_exact else "up to rounding"
-    memory = f"{limited.memory.added / plain.memory.added:.0%} of the memory"
-    if limited.memory.source == "upper bound":  # plain's may be one too, so a share says nothing
-        memory = f"at most {format_bytes(limited.memory.added)}"
+    share = f"{memory.limited.added / memory.plain.added:.0%} of the memory"
+    if memory.limited.source == "upper bound":  # plain's may be one too, so a share says nothing
+        share = f"at most {format_bytes(memory.limited.added)}"
     slowdown = limited.seconds / plain.seconds
-    return f"Same results, {how}, in {memory} and {slowdown:.1f}x the time."
+    return f"Same results, {how}, in {share} and {slowdown:.1f}x the time."
 
 
-def _side_by_side(plain: Run, limited: Run) -> list[str]:
+def _side_by_side(plain: Run, limited: Run, memory: Memory) -> list[str]:
     runs, last = (plain, limited), len(plain.losses) - 1
-    meter = _METERS[limited.memory.source]
+    meter = _METERS[memory.limited.source]
     rows = [
         ("", "plain", "limited", ""),
-        ("memory of a step", *(format_bytes(run.memory.added) for run in runs), meter),
+        ("memory of a step", *(format_bytes(each.added) for each in memory), meter),
         ("time of a step", *(f"{1000 * run.seconds:,.0f} ms" for run in runs), ""),
     ]
     for index in sorted({0, last // 2, last}):

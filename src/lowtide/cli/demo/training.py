@@ -4,18 +4,19 @@ import ctypes
 import statistics
 import sys
 import time
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from lowtide.cli.demo.task import Array, Batches
 from lowtide.notices import progress
 from lowtide.transforms.measure import Measurement, measure
 
-# Counted from 1. The first step also compiles, and reading the process's memory takes a pause.
-_METERED_STEPS = (2, 3, 4)
-_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+_METERED_STEPS = 2
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 _SMALLEST_RELEASED = 65536  # bytes
+_USUALLY_RELEASED = 32 * 2**20  # where glibc's own adjusting of that threshold ends
 
 
 class Trainer(Protocol):
@@ -41,32 +42,44 @@ class Run:
     weights: list[Array]
     """After the last step."""
     seconds: float
-    """The median of the steps after the first."""
-    measurements: list[Measurement]
-
-    @property
-    def memory(self) -> Measurement:
-        """The measurement of the step that added most."""
-        return max(self.measurements, key=lambda measurement: measurement.added)
+    """The median of the steps."""
 
 
-def release_freed_memory() -> None:
-    """Have glibc give freed arrays back to the system, or the process's meter would count them."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+@contextmanager
+def freed_memory_released() -> Iterator[None]:
+    """Have glibc give freed arrays back to the system, or the process's meter would count them.
+
+    Every array then costs page faults, so no step is timed meanwhile.
+    """
+    mallopt = sys.platform == "linux" and getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
         mallopt(_M_MMAP_THRESHOLD, _SMALLEST_RELEASED)
+    yield
+    if mallopt:
+        mallopt(_M_MMAP_THRESHOLD, _USUALLY_RELEASED)
+        mallopt(_M_TRIM_THRESHOLD, 2 * _USUALLY_RELEASED)
 
 
-def train(trainer: Trainer, start: list[Array], batches: Batches, meter: str | None) -> Run:
-    """Train from the weights `start`. `meter` names the backend whose memory is measured."""
+def step_memory(trainer: Trainer, batches: Batches, backend: str) -> Measurement:
+    """Measure a few steps after the first, which also compiles. Return the one that adds most."""
+    first, *later = replace(batches, steps=1 + _METERED_STEPS)
+    trainer.step(*first)
+    measurements = []
+    for batch in later:
+        with measure(backend) as measured:
+            trainer.step(*batch)
+        measurements.append(measured)
+    return max(measurements, key=lambda measurement: measurement.added)
+
+
+def train(trainer: Trainer, start: list[Array], batches: Batches) -> Run:
+    """Train from the weights `start`."""
     trainer.restart(start)
-    losses, seconds, measurements = [], [], []
+    losses, seconds = [], []
     with progress() as show:
         for step, batch in enumerate(batches, 1):
-            with ExitStack() as stack:
-                if meter and step in _METERED_STEPS:
-                    measurements.append(stack.enter_context(measure(meter)))
-                began = time.perf_counter()
-                losses.append(trainer.step(*batch))
-                seconds.append(time.perf_counter() - began)
+            began = time.perf_counter()
+            losses.append(trainer.step(*batch))
+            seconds.append(time.perf_counter() - began)
             show(f"step {step} of {batches.steps}, loss {losses[-1]:.4f}")
-    return Run(losses, trainer.weights(), statistics.median(seconds[1:]), measurements)
+    return Run(losses, trainer.weights(), statistics.median(seconds))
