@@ -92,10 +92,9 @@ def pytest_configure(config):
     if backend != "tensorflow":
         os.environ["JAX_NUM_CPU_DEVICES"] = "2"
         sys.modules["tensorflow"] = None  # as if it were not installed
-        if sys.platform == "linux":
-            import heap
+        import process_meter
 
-            heap.give_back_large_blocks()
+        process_meter.give_back_large_blocks()
 
 
 def _belongs_to_run(folder, backend):

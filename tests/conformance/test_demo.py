@@ -7,14 +7,15 @@ from framework import BACKEND
 
 import lowtide
 from lowtide.cli import main
-from lowtide.cli.demo import task, training
+from lowtide.cli.demo import task
+from lowtide.devices import heap
 
 
 @pytest.fixture(autouse=True)
 def _small(monkeypatch):
     monkeypatch.setattr(task, "BLOCKS", 4)
     # Later tests measure this process too.
-    monkeypatch.setattr(training, "_USUALLY_RELEASED", training._SMALLEST_RELEASED)
+    monkeypatch.setattr(heap, "USUAL_THRESHOLD", heap.SMALL_THRESHOLD)
 
 
 def test_it_saves_memory_learns_and_finds_the_same_results(capsys):

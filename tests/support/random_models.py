@@ -296,10 +296,10 @@ def _quiet_trial(seed, is_sliced):
         sys.modules["tensorflow"] = None  # or `measure` would have to be told whose memory counts
     import keras
 
-    if sys.platform == "linux" and os.environ["KERAS_BACKEND"] != "tensorflow":
-        import heap
+    if os.environ["KERAS_BACKEND"] != "tensorflow":
+        import process_meter
 
-        heap.give_back_large_blocks()
+        process_meter.give_back_large_blocks()
     keras.backend.clear_session()
     if is_sliced:
         import pytest

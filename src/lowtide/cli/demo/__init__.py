@@ -6,7 +6,7 @@ import lowtide
 from lowtide import backends
 from lowtide.cli import values
 from lowtide.cli.demo import comparison, frameworks, summary, task
-from lowtide.cli.demo.training import Run, Trainer, freed_memory_released, step_memory, train
+from lowtide.cli.demo.training import Run, Trainer, step_memory, train
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,18 +24,17 @@ def run(arguments: argparse.Namespace) -> None:
     """Train four times from the same start, and print the summary. Raise if the results differ."""
     backend = frameworks.choose(arguments.backend)
     print(f"Loading {frameworks.title(backend)}...", flush=True)
-    with freed_memory_released():
-        # Two models, so that neither has to be traced twice.
-        usual, budgeted = frameworks.trainer_on(backend), frameworks.trainer_on(backend)
-        on_host = backends.load(backend).device.is_on_host()
-        batches = task.Batches(arguments.steps, task.CPU_ROWS if on_host else task.GPU_ROWS)
-        print(summary.introduction(batches, on_host), flush=True)
-        start = usual.weights()
-        print(f'Measuring memory after lowtide.limit(model, "{arguments.budget}")...', flush=True)
-        lowtide.limit(budgeted.model, arguments.budget)
-        # The smaller one comes first, since some meters cannot forget an earlier peak.
-        smaller = step_memory(budgeted, batches, backend)
-        memory = summary.Memory(plain=step_memory(usual, batches, backend), limited=smaller)
+    # Two models, so that neither has to be traced twice.
+    usual, budgeted = frameworks.trainer_on(backend), frameworks.trainer_on(backend)
+    on_host = backends.load(backend).device.is_on_host()
+    batches = task.Batches(arguments.steps, task.CPU_ROWS if on_host else task.GPU_ROWS)
+    print(summary.introduction(batches, on_host), flush=True)
+    start = usual.weights()
+    print(f'Measuring memory after lowtide.limit(model, "{arguments.budget}")...', flush=True)
+    lowtide.limit(budgeted.model, arguments.budget)
+    # The smaller one comes first, since some meters cannot forget an earlier peak.
+    smaller = step_memory(budgeted, batches, backend)
+    memory = summary.Memory(plain=step_memory(usual, batches, backend), limited=smaller)
 
     def announced(name: str, trainer: Trainer, weights: list[task.Array]) -> Run:
         print(f"Training {name}...", flush=True)

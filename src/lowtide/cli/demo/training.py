@@ -1,22 +1,16 @@
 """One training run, and its measurements."""
 
-import ctypes
 import statistics
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from lowtide.cli.demo.task import Array, Batches
+from lowtide.devices import heap
 from lowtide.notices import progress
 from lowtide.transforms.measure import Measurement, measure
 
 _METERED_STEPS = 2
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-_SMALLEST_RELEASED = 65536  # bytes
-_USUALLY_RELEASED = 32 * 2**20  # where glibc's own adjusting of that threshold ends
 
 
 class Trainer(Protocol):
@@ -45,30 +39,17 @@ class Run:
     """The median of the steps."""
 
 
-@contextmanager
-def freed_memory_released() -> Iterator[None]:
-    """Have glibc give freed arrays back to the system, or the process's meter would count them.
-
-    Every array then costs page faults, so no step is timed meanwhile.
-    """
-    mallopt = sys.platform == "linux" and getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt:
-        mallopt(_M_MMAP_THRESHOLD, _SMALLEST_RELEASED)
-    yield
-    if mallopt:
-        mallopt(_M_MMAP_THRESHOLD, _USUALLY_RELEASED)
-        mallopt(_M_TRIM_THRESHOLD, 2 * _USUALLY_RELEASED)
-
-
 def step_memory(trainer: Trainer, batches: Batches, backend: str) -> Measurement:
     """Measure a few steps after the first, which also compiles. Return the one that adds most."""
+    heap.map_blocks_from(heap.SMALL_THRESHOLD)  # which would slow down the steps that are timed
     first, *later = replace(batches, steps=1 + _METERED_STEPS)
     trainer.step(*first)
     measurements = []
     for batch in later:
-        with measure(backend) as measured:
+        with heap.holes_plugged(), measure(backend) as measured:
             trainer.step(*batch)
         measurements.append(measured)
+    heap.map_blocks_from(heap.USUAL_THRESHOLD)
     return max(measurements, key=lambda measurement: measurement.added)
 
 
