@@ -14,6 +14,6 @@ def store(path: Path, content: bytes) -> None:
     """Write a file so that no other process sees a part of it. A cache may fail to be written."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(content)
-        os.replace(file.name, path)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            Path(folder, path.name).write_bytes(content)
+            Path(folder, path.name).replace(path)

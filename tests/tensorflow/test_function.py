@@ -11,6 +11,7 @@ import tensorflow as tf
 from helpers import (
     ROWS,
     WIDTH,
+    added_by,
     assert_recomputed,
     assert_same,
     line_of,
@@ -185,6 +186,12 @@ def test_one_trace_with_open_sizes_serves_further_lengths_under_a_plan(capsys):
         lambda x: tuple(x.shape) == (1,),
         lambda x: x.shape.as_list() == [1],
         lambda x: int(x.shape[0]) < 2,
+        lambda x: x.shape.dims[0].value == 1,
+        lambda x: x.shape.is_compatible_with([1]),
+        lambda x: str(x.shape) == "(1,)",
+        lambda x: isinstance(size := keras.ops.shape(x)[0], int) and size == 1,
+        lambda x: tf.keras.backend.int_shape(x) == (1,),
+        lambda x: np.array_equal(tf.get_static_value(tf.shape(x)), [1]),
     ],
 )
 @pytest.mark.sample(3)
@@ -195,6 +202,25 @@ def test_a_step_that_looks_at_a_size_is_traced_for_each(is_short, jit_compile):
 
     signs = [int(step(tf.ones([length]))[0]) for length in range(12, 0, -1)]
     assert signs == [1] * 11 + [-1]
+
+
+@pytest.mark.parametrize("lengths", [(520, 530, 1000, 990), (520, 1024, 1000)], ids=str)
+@pytest.mark.filterwarnings("ignore:.*planned to leave room")
+def test_a_tensor_that_is_larger_for_a_shorter_input_keeps_the_budget(lengths):
+    weight, budget = tf.Variable(tf.eye(32) / 5), 40 * 2**20
+
+    @lowtide.function(budget)
+    def step(x):
+        with tf.GradientTape() as tape:
+            h = x[:, tf.shape(x)[1] // 512 * 512 :]
+            for _ in range(4):
+                h += tf.nn.softmax(h @ weight @ tf.linalg.matrix_transpose(h)) @ h / 10
+            loss = tf.reduce_sum(h**2)
+        return tape.gradient(loss, weight)
+
+    for length in lengths:
+        x = tf.ones((8, length, 32))
+        assert added_by(lambda x=x: step(x)).added <= budget
 
 
 def test_many_shapes_with_ample_room_are_not_each_traced():

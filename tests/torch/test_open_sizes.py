@@ -94,7 +94,9 @@ FIXED = {
     "a loop": lambda h: sum(h[:, i] for i in range(0, h.shape[1], 8)),
     "a tensor's value": lambda h: h / torch.tensor(h.shape[1]).item(),
     "a key": lambda h: h * {18: 2, 40: 3}.get(h.shape[1], 1),
-    "a type": lambda h: h * (2 if isinstance(h.shape[1], int) else 3),
+    "a type": lambda h: h * (2 if type(h.shape[1]) is int else 3),
+    "a name": lambda h: h * {"40": 2}.get(str(h.shape[1]), 1),
+    "a tuple's text": lambda h: h * (2 if "40" in str(h.shape[1:2]) else 1),
     "a text": lambda h: h * int(f"{h.shape[1]}".isdigit()),
     "a scan": lambda h: lowtide.scan(lambda s, _: (s.tanh(), None), h, length=3, budget="1MB")[0],
 }
@@ -103,6 +105,14 @@ FIXED = {
 @pytest.mark.parametrize("use", OPEN)
 def test_a_model_may_compute_with_its_length(use):
     assert not any(traced_in_exact_training(around_a_net(OPEN[use]), "limit")[3:])
+
+
+@ways
+def test_a_size_passes_for_an_int(way):
+    def cropped(h):
+        return h[:, :30] if isinstance(h.shape[1], int) and h.shape[1] > 30 else h
+
+    traced_in_exact_training(around_a_net(cropped), way)
 
 
 @pytest.mark.sample(every=3)

@@ -94,8 +94,10 @@ def _acquire(owner: Any, site: _Site, disguise: Disguise) -> None:
         name = site[1]
         own = vars(owner).get(name, _ABSENT)
         original = _inherited(owner, name) if own is _ABSENT else unpatched(own)
-        dispatcher = _for_modules.get(site)
-        if dispatcher is None or unpatched(dispatcher) is not original:
+        dispatcher: Any = _for_modules.get(site)
+        if isinstance(original, property):
+            dispatcher = original.getter(unconverted(_dispatcher(site, original.__get__)))
+        elif dispatcher is None or unpatched(dispatcher) is not original:
             dispatcher = unconverted(disguise(_dispatcher(site, original), original))
         if isinstance(owner, ModuleType):
             _for_modules[site] = dispatcher

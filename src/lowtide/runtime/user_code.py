@@ -2,9 +2,10 @@
 
 import linecache
 import re
+import sys
 import sysconfig
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -54,6 +55,21 @@ def users_line(error: BaseException) -> str:
         if is_users(name):
             place = f'\n  File "{name}", line {line}\n    {linecache.getline(name, line).strip()}'
     return place
+
+
+def is_caller_outside(packages: Collection[str]) -> bool:
+    """Whether the hook that asks was reached from outside these packages and lowtide.
+
+    Python's own modules only pass a call on.
+    """
+    frame: Any = sys._getframe(2)
+    while frame:
+        module = frame.f_globals.get("__name__", "")
+        package = module.partition(".")[0]
+        if module != "lowtide.runtime.patches" and package not in sys.stdlib_module_names:
+            return package not in (*packages, "lowtide")
+        frame = frame.f_back
+    return False
 
 
 def is_users(filename: str) -> bool:

@@ -50,8 +50,11 @@ class Family:
         }
         if not serving:
             return None
-        entry = serving[min(serving, key=lambda sizes: _growth(shapes, sizes))]
-        return replace(entry, watch=entry.watch and entry.watch.anew())
+        nearest = min(serving, key=lambda sizes: _growth(shapes, sizes))
+        watch = serving[nearest].watch
+        return replace(
+            serving[nearest], watch=watch and watch.anew(), is_borrowed=nearest != shapes
+        )
 
     def decide(self, search: Search, shapes: Shapes) -> tuple[Shapes, Decision] | None:
         """Plan a program that serves these sizes, and if it can, those up to the next round ones.
@@ -76,6 +79,9 @@ class Family:
                 continue
             if (trace := up_to(sizes)) is None:
                 self.is_sharing = sizes != shapes
+            elif sizes != shapes and not _bounds(trace, up_to(shapes)):
+                self.is_sharing = False
+                return None
             elif decision := _whole_and_quick(search, trace):
                 return sizes, decision
             self.too_large[sizes] = amount
@@ -109,6 +115,12 @@ class Families:
         is_real = call.has_data and cards.assumed() is None
         return [each for each in self._open.of(call) if is_real and each.covers(call.shapes)]
 
+    def stop_sharing(self, call: Call) -> None:
+        """Give each shape a plan of its own from now on."""
+        for family in self.of(call):
+            family.shared.clear()
+            family.is_sharing = False
+
     def note_miss(self, call: Call) -> None:
         self._open.note_miss(call)
 
@@ -121,6 +133,17 @@ class Families:
         self._has_loops = loops.exist  # each choice for them takes a trace of its own
         if traced and not loops.exist:
             self._open.add(call, Family(open_call.shapes, traced))
+
+
+def _bounds(larger: Trace, smaller: Trace | None) -> bool:
+    """Whether no operation makes more for the smaller sizes, as one on a remainder would."""
+
+    def made(trace: Trace) -> dict[str, int]:
+        graph = trace.graph.plain
+        return {op.name: graph.bytes_made(op.outputs) for op in graph.ops if op.outputs}
+
+    most = made(larger)
+    return not smaller or all(size <= most.get(name, size) for name, size in made(smaller).items())
 
 
 def _whole_and_quick(search: Search, trace: Trace) -> Decision | None:

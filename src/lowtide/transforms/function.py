@@ -169,6 +169,7 @@ class PlannedFunction:
                 sizes, decision = found
                 entry = self._announced_entry(backend, call, decision, options.reserve)
                 families[0].shared[sizes] = entry
+                entry = replace(entry, is_borrowed=sizes != call.shapes)
         if entry:
             self.plans.add(call, entry, _SHARED_WEIGHT)
         return entry
@@ -265,6 +266,10 @@ class PlannedFunction:
 
     def _lowered(self, backend: Backend, call: Call, entry: Entry, watch: Watch) -> Entry | None:
         """Replace an entry with one that leaves more room, or else with the smallest plan."""
+        if entry.is_borrowed:  # a tensor may be larger for these sizes than for the larger ones
+            self._families.stop_sharing(call)
+            with suppress(BudgetError):
+                return self._add_plan(backend, call)
         if entry.is_lowest or self.options.budget.kind == "min":
             return None
         reserve, is_lowest = watch.reserve(), False

@@ -42,6 +42,8 @@ class Entry:
     """Bytes of `limit` that its plan leaves free."""
     watch: Watch | None = None
     estimates: Estimates | None = None
+    is_borrowed: bool = False
+    """Whether it was planned for larger sizes than those that it serves."""
 
 
 class _Kept(NamedTuple, Generic[Item]):

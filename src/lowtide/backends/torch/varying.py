@@ -1,6 +1,6 @@
 """The protocols for traces with open sizes, on PyTorch.
 
-Code can tell a symbolic size from a number without leaving a guard, as `isinstance(n, int)` does.
+Code can tell a symbolic size from a number without leaving a guard, as `type(n) is int` does.
 So an open trace is kept only if it gives for its example just what an ordinary trace has recorded.
 Any failure only means that the call gets an ordinary trace, which will say if anything is wrong.
 """
@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from lowtide.backends.protocol import Call, JointTrace, Shapes, Traceable
 from lowtide.backends.torch import compiling, private, steps
-from lowtide.backends.torch.capture.sizes import OpenSizes
+from lowtide.backends.torch.capture.sizes import OpenSizes, passing_for_numbers
 from lowtide.backends.torch.tape import joint
 from lowtide.backends.torch.tracing import StepTrace
 from lowtide.runtime.loops.choices import are_met
@@ -42,7 +42,7 @@ def trace(fn: Callable[..., Any], call: Call, xla: bool) -> _Open[StepTrace] | N
         if are_met():
             return None
         sizes = OpenSizes(call)
-        with compiling.paused(is_asked=xla):
+        with compiling.paused(is_asked=xla), passing_for_numbers():
             step = StepTrace(fn, call, sizes)
         if (filling := sizes.filling(call)) and step.filled(call, filling).is_like(usual):
             return _Open(sizes, step.filled)
@@ -53,7 +53,8 @@ def trace_joint(fn: Traceable, call: Call, usual: JointTrace) -> _Open[joint.Joi
     assert isinstance(usual, joint.JointTrace)
     with suppress(Exception), private.failures_unlogged():
         sizes = OpenSizes(call)
-        traced = joint.TracedCall(fn, call, sizes)
+        with passing_for_numbers():
+            traced = joint.TracedCall(fn, call, sizes)
         if (filling := sizes.filling(call)) and traced.is_like(usual.traced, filling):
             traced.record_all_gradients()
             return _Open(sizes, traced.filled)

@@ -1,10 +1,13 @@
 """Leaves some sizes of a trace open, as PyTorch's symbolic integers."""
 
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -14,11 +17,33 @@ from lowtide.backends.torch import private
 from lowtide.backends.torch.arguments import sizes_of
 from lowtide.errors import TraceError
 from lowtide.runtime.open_sizes import LEAST, Conditions, Number
+from lowtide.runtime.patches import patched
 from lowtide.runtime.stencils import Filling, Formula, Stencils
+from lowtide.runtime.user_code import is_caller_outside
+
+_PREPARED = "torch", "keras", "sympy"
+_one_at_a_time = threading.RLock()
 
 
 def is_symbolic(value: Any) -> bool:
     return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
+@contextmanager
+def passing_for_numbers() -> Iterator[None]:
+    """Have `isinstance(size, int)` hold in the user's code, and `str(size)` leave a guard there."""
+
+    def attribute(size: torch.SymInt, name: str) -> Any:
+        is_asked_for_type = name == "__class__" and is_caller_outside(_PREPARED)
+        return int if is_asked_for_type else object.__getattribute__(size, name)
+
+    def text(original: Callable[[Any], str], size: torch.SymInt) -> str:
+        return repr(int(size)) if is_caller_outside(_PREPARED) else original(size)
+
+    # A hook for one thread would slow the trace down by a third, as attributes are read so often.
+    for_all_threads = mock.patch.object(torch.SymInt, "__getattribute__", attribute)
+    with _one_at_a_time, for_all_threads, patched([(torch.SymInt, "__repr__", text)]):
+        yield
 
 
 def same(first: Sequence[Any], second: Sequence[Any]) -> bool:
