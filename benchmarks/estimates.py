@@ -11,7 +11,7 @@ from functools import partial
 import recurrent
 import slicing
 from curves import limited
-from harness import ENVIRONMENTS, race
+from harness import ENVIRONMENTS, Contender, race
 from shares import budget_for, plain_contender, start
 
 WHOLE = {
@@ -44,7 +44,11 @@ CASES = {
 def compare(name, backend, rounds):
     model, share = CASES[name]
     plain = plain_contender(model, backend)
-    planned = start(name, model, partial(limited, budget_for(share, plain)), backend)
+    prepare = partial(limited, budget_for(share, plain))
+    if backend != "tensorflow":  # whose meter costs no time
+        plain.close()
+        plain = Contender(model, None, backend, is_metered=False)
+    planned = start(name, model, prepare, backend, is_metered=False)
     if planned is None:
         plain.close()
         return

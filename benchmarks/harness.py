@@ -59,15 +59,17 @@ class Result:
 class Contender:
     """`build()` returns (model, x, y) and `prepare(model)` changes it. Both must pickle.
 
-    For a model that is not Keras's, `train` stands in for `fit`.
+    For a model that is not Keras's, `train` stands in for `fit`. Unless it `is_metered`, freed
+    memory stays in the process as it usually does, so that only its times mean anything.
     """
 
-    def __init__(self, build, prepare=None, backend="tensorflow", train=None):
+    def __init__(self, build, prepare=None, backend="tensorflow", train=None, is_metered=True):
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         arguments = theirs, build, prepare, train or _fit
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
-        with _starting, mock.patch.dict(os.environ, ENVIRONMENTS[backend]):
+        environment = ENVIRONMENTS[backend] if is_metered else {"KERAS_BACKEND": backend}
+        with _starting, mock.patch.dict(os.environ, environment):
             self._process.start()
         theirs.close()
         self.result = self._pipe.recv()

@@ -24,10 +24,10 @@ def budget_for(share, plain):
     return plain.result.resident + int(Fraction(share) * plain.result.step_memory)
 
 
-def start(label, builder, prepare, backend, train=None):
+def start(label, builder, prepare, backend, train=None, is_metered=True):
     """Return a contender after its first step, or None if lowtide refuses its budget."""
     try:
-        return Contender(builder, prepare, backend, train)
+        return Contender(builder, prepare, backend, train, is_metered)
     except RuntimeError as error:
         if not str(error).startswith("BudgetError"):
             raise

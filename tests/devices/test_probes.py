@@ -43,7 +43,8 @@ def test_a_cards_rates_are_found_despite_slow_dispatch_and_a_quick_cache(no_cloc
 
     found, expected = asdict(probes.measure_rates(chain)), asdict(real)
     timed, listed = found.pop("by_dtype"), expected.pop("by_dtype")
-    assert found.pop("paging") is expected.pop("paging") is None
+    for on_a_cpu in "paging", "fused_functions":
+        assert found.pop(on_a_cpu) is expected.pop(on_a_cpu) is None
     assert {"float32", "float16", "bfloat16"} <= timed.keys()
     assert timed == pytest.approx({dtype: listed[dtype] for dtype in timed}, rel=0.03)
     assert found == pytest.approx(expected, rel=0.03)

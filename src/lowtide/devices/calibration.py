@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from lowtide.caches import cache_folder, store
 from lowtide.notices import caution
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 _SECONDS_EACH = 0.15
 _known: dict[str, Any] = {}

@@ -26,6 +26,8 @@ class Rates:
     """What replaces `flops` for operands of a dtype, such as "bfloat16"."""
     paging: float | None = None
     """Bytes of new memory a second, where each large tensor gets pages from the system."""
+    fused_functions: float | None = None
+    """Values of tanh or sigmoid a second inside a product, where a library computes them there."""
 
     def seconds(
         self, flops: float, traffic: float, functions: float = 0, draws: float = 0, dtype: str = ""

@@ -366,7 +366,10 @@ class _Builder:
         if kernel.scratch.guess:
             self.context.guesses.append(kernel.scratch.guess)
         inputs, outputs = list(map(_value_of, given)), list(map(_value_of, made))
-        return kernel, costs.seconds(kernel.kind, kernel.work, inputs, outputs, speed)
+        seconds = costs.seconds(kernel.kind, kernel.work, inputs, outputs, speed)
+        if speed.fused_functions and footprints.has_slow_activation(node):
+            seconds += made[0].elements / speed.fused_functions
+        return kernel, seconds
 
     def _output_specs(
         self, node: Node, inputs: list[int], summary: Summary | None

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from lowtide.backends.tensorflow.graphdef.nodes import Body, Node, Port, attribute_type, needed
 from lowtide.backends.tensorflow.graphdef.shapes import Dims, is_known
-from lowtide.backends.tensorflow.kernels.footprints import SLOW_WHEN_FUSED
+from lowtide.backends.tensorflow.kernels.footprints import has_slow_activation
 
 _BROADCASTING = {"Mul", "RealDiv", "AddV2", "Sub"}
 _SIGN_ONLY = {"ReluGrad", "LeakyReluGrad"}
@@ -132,9 +132,9 @@ class _Editor:
         return _node(node, node.name, "BroadcastTo", [small, target], Tidx=attribute_type(tf.int32))
 
     def _activation_apart(self, node: Node) -> Node:
-        *fused, activation = node.proto.attr["fused_ops"].list.s
-        if activation.decode() not in SLOW_WHEN_FUSED or not fused:
+        if not has_slow_activation(node):
             return node
+        *fused, activation = node.proto.attr["fused_ops"].list.s
         product = _node(node, f"{node.name}/product", node.op, node.inputs, **node.proto.attr)
         product.proto.attr["fused_ops"].list.s[:] = fused
         self.nodes[product.name] = replace(product, after=node.after)

@@ -36,6 +36,11 @@ class Kernel:
     """Positions of the inputs that it can overwrite."""
 
 
+def has_slow_activation(node: Node) -> bool:
+    fused = node.proto.attr["fused_ops"].list.s if "fused_ops" in node.proto.attr else []
+    return len(fused) > 1 and fused[-1].decode() in SLOW_WHEN_FUSED
+
+
 def shared_inputs(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> list[int] | None:
     """Find the input whose memory each output shares. None if no output shares any."""
     if node.op in ALIASES:

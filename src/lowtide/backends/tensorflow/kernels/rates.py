@@ -21,6 +21,7 @@ from lowtide.graph.costs import Link, Rates
 _SIDE = 2048
 _LARGE_TENSOR, _LARGE_STEP = 3 * 2**20, 256 * 2**20
 _LAUNCHES = 200
+_FUSED_ROWS = 2048
 
 
 def typical_rates(device: Device) -> Rates:
@@ -93,9 +94,26 @@ def _measure_cpu(device: Device, side: int) -> Rates:
         rows = tf.reshape(x, [-1, 256])  # scaling by channel is the typical cheap operation
         copy, exponentials = busy(lambda: rows * row), busy(lambda: tf.math.erfc(x))
         return Rates(
+            fused_functions=_fused_functions(rows[:_FUSED_ROWS]) if device.onednn else None,
             flops=2 * square.shape[0] ** 3 / busy(lambda: square @ square),
             bandwidth=8 * elements / copy,
             launch=busy(lambda: small(tiny)) / (2 * _LAUNCHES),
             functions=elements / max(exponentials - copy, copy / 10),
             draws=elements / busy(lambda: tf.random.stateless_uniform(x.shape, (0, 0))),
         )
+
+
+def _fused_functions(x: tf.Tensor) -> float:
+    """Time a dense layer with tanh, which Grappler joins into one kernel, and without."""
+    weights = tf.eye(x.shape[1])
+
+    def seconds(activation: Callable[[Any], Any]) -> float:
+        def dense(x: tf.Tensor, weights: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+            return activation(tf.nn.bias_add(x @ weights, bias))
+
+        program = tf.function(dense, autograph=False).get_concrete_function(x, weights, x[0])
+        return _seconds(partial(program, x, weights, x[0]))
+
+    bare = seconds(lambda y: y)
+    elements: int = x.shape.num_elements()
+    return elements / max(seconds(tf.tanh) - bare, bare / 100)
