@@ -84,10 +84,10 @@ def check(layer, shape, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ON_IMAGES)
-def test_no_kernel_holds_a_tensor_that_is_not_counted(name, dtype):
+def test_no_kernel_holds_a_tensor_that_is_not_counted(name, dtype, monkeypatch):
     layer = ON_IMAGES[name]()
-    with torch.backends.mkldnn.flags(enabled=dtype == torch.float32):  # it goes by the processor
-        check(layer.to(dtype) if isinstance(layer, nn.Module) else layer, IMAGES, dtype)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", dtype == torch.float32)  # as on any CPU
+    check(layer.to(dtype) if isinstance(layer, nn.Module) else layer, IMAGES, dtype)
 
 
 @pytest.mark.skipif(

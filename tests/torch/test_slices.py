@@ -32,6 +32,23 @@ def test_a_wide_heads_gradient_is_added_up_in_place():
     assert_same(actual, expected, tolerance=1e-5)
 
 
+def test_a_loops_results_are_not_copied_to_get_their_layout(forced_slices):
+    x = torch.randn(64, 256, 256).permute(2, 0, 1)
+
+    def step(x):
+        h = x.sin()
+        return h.cos(), h.tanh(), h.exp(), h.sum()
+
+    minimum = lowtide.explain(step, x, budget="min").peak
+    planned = lowtide.function(step, "min")
+    for _ in range(2):
+        with lowtide.measure("torch") as measured:
+            results = planned(x)
+    assert x.nbytes + measured.added <= minimum + 2**21
+    assert results[0].stride() == x.stride()
+    assert_same(results, step(x), tolerance=1e-4)
+
+
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()

@@ -124,6 +124,15 @@ class Fusion(NamedTuple):
     """One that overwrites nothing."""
 
 
+class InPlace(NamedTuple):
+    """What spares copies in a framework whose arrays have strides and can be written to."""
+
+    add_product: Callable[[Array, Array, Array], object]
+    """Does `total += a @ b`."""
+    full: Sequence[Callable[[Shape, str, float], Array]]
+    """For each result, what stands in for `Kit.full` and lays it out as its users expect."""
+
+
 def fused_in(
     loop: SliceLoop, rates: Rates, can_fuse: Callable[[Op], bool], compiler: Compiler, spare: int
 ) -> dict[int, Fused]:
@@ -144,9 +153,9 @@ def run_in_slices(
     inputs: Sequence[Array],
     kit: Kit,
     fusion: Fusion | None = None,
-    add_product: Callable[[Array, Array, Array], object] | None = None,
+    in_place: InPlace | None = None,
 ) -> list[Array]:
-    """Return the results of a loop. `add_product(total, a, b)` does `total += a @ b` in place."""
+    """Return the results of a loop."""
     makers = {value: op for op in loop.ops for value in op.outputs}
     last_use = {v: index for index, op in enumerate(loop.ops) for v in (*op.inputs, *op.outputs)}
     results = [_Result(loop.pieces[value], makers[value], loop.length) for value in loop.outputs]
@@ -160,8 +169,10 @@ def run_in_slices(
                 if fusion and (fused := fusion.stretches.get(index)):
                     apply = partial(_run, loop, start=start, rows=rows, kit=fusion.kit)
                     done = fused.stretch.members[-1] + 1 if fused.run(arrays, apply) else done
-                if add_product and op.outputs[0] in loop.accumulated:
-                    add_product(totals[op.outputs[0]], *(arrays[value] for value in op.inputs))
+                if in_place and op.outputs[0] in loop.accumulated:
+                    in_place.add_product(
+                        totals[op.outputs[0]], *(arrays[value] for value in op.inputs)
+                    )
                 elif index >= done:
                     made = _run(loop, op, [arrays[value] for value in op.inputs], start, rows, kit)
                     arrays.update(zip(op.outputs, made, strict=True))
@@ -177,7 +188,9 @@ def run_in_slices(
         return step
 
     trips, remainder = divmod(loop.length, loop.rows)
-    totals = kit.repeat(trips, slices(0, loop.rows), [result.empty(kit) for result in results])
+    fills = in_place.full if in_place else [None] * len(results)
+    totals = [result.empty(kit, full) for result, full in zip(results, fills, strict=True)]
+    totals = kit.repeat(trips, slices(0, loop.rows), totals)
     if remainder:
         totals = kit.repeat(1, slices(loop.length - remainder, remainder), totals)
     return [result.finish(total, kit) for result, total in zip(results, totals, strict=True)]
@@ -248,11 +261,13 @@ class _Result:
         is_widened = piece.factor is None and is_narrow(piece.whole)
         self._dtype = "float32" if is_widened else piece.whole.dtype
 
-    def empty(self, kit: Kit) -> Array:
-        shape = self._whole.shape
+    def empty(self, kit: Kit, full: Callable[[Shape, str, float], Array] | None) -> Array:
+        shape, neutral = self._whole.shape, _neutral(self._dtype, self._combine)
         if self._factor:
             shape, _ = self._factor.apart(shape, self._length)
-        return kit.full(shape, self._dtype, _neutral(self._dtype, self._combine))
+        if full and math.prod(shape) == math.prod(self._whole.shape):  # it has no margins
+            return kit.reshape(full(self._whole.shape, self._dtype, neutral), shape)
+        return kit.full(shape, self._dtype, neutral)
 
     def add(self, total: Array, part: Array, start: Array, rows: int, kit: Kit) -> Array:
         if self._factor:

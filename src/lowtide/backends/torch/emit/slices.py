@@ -12,7 +12,7 @@ from lowtide.graph import MADE, Op
 from lowtide.graph.axes import Combine, Shape
 from lowtide.graph.passes.slicing.masks import BITS
 from lowtide.planning.overwriting import spent_in_loop
-from lowtide.runtime.slices import Fusion, Span, Window, run_in_slices
+from lowtide.runtime.slices import Fusion, InPlace, Span, Window, run_in_slices
 from lowtide.runtime.stretches import Fused
 from lowtide.runtime.templates import Slot
 
@@ -39,15 +39,20 @@ def loop_runner(
     assert loop is not None
     kit, fusion = _Kit(recording, spent_in_loop(loop)), Fusion(fused, _Kit(recording, {}))
     strides = [recording.strides.get(value) for value in op.outputs]
-    run = partial(run_in_slices, loop, kit=kit, fusion=fusion, add_product=Tensor.addmm_)
+    in_place = InPlace(Tensor.addmm_, [partial(kit.full, strides=each) for each in strides])
+    run = partial(run_in_slices, loop, kit=kit, fusion=fusion, in_place=in_place)
     return lambda inputs: list(map(_laid_out, run(inputs), strides))
+
+
+def _order_in_memory(strides: tuple[int, ...] | None, rank: int) -> list[int]:
+    if strides is None or 0 in strides:
+        return list(range(rank))
+    return sorted(range(rank), key=lambda axis: -strides[axis])
 
 
 def _laid_out(tensor: Tensor, strides: tuple[int, ...] | None) -> Tensor:
     """Return the tensor with its axes in the order in memory that the strides have."""
-    if strides is None or 0 in strides:
-        return tensor
-    order = sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
+    order = _order_in_memory(strides, tensor.dim())
     return tensor.permute(order).contiguous().permute([*map(order.index, range(tensor.dim()))])
 
 
@@ -114,8 +119,9 @@ class _Kit:
         array.narrow(axis, start, piece.shape[axis]).copy_(piece)
         return array
 
-    def full(self, shape: Shape, dtype: str, value: float) -> Tensor:
-        return torch.full(shape, value, dtype=getattr(torch, dtype), device=self._device)
+    def full(self, shape: Shape, dtype: str, value: float, strides: Any = None) -> Tensor:
+        order, kind = _order_in_memory(strides, len(shape)), getattr(torch, dtype)
+        return torch.empty_permuted(shape, order, dtype=kind, device=self._device).fill_(value)
 
     def combine(self, total: Tensor, part: Tensor, combine: Combine) -> Tensor:
         return _COMBINE[combine](total, part, out=total)  # type: ignore[operator]
