@@ -31,6 +31,9 @@ class Warner:
         self._topics.add(topic)
         return first
 
+    def forget(self, topic: str) -> None:
+        self._topics.discard(topic)
+
     def __call__(self, topic: str, message: str) -> None:
         if self.is_first(topic):
             caution(message)

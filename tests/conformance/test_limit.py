@@ -237,7 +237,9 @@ def test_the_plain_step_runs_in_silence_when_it_fits(budget, capsys):
 
 
 @pytest.mark.costly
-def test_one_status_line_comes_before_the_first_step(capsys):
+def test_one_status_line_comes_before_the_first_step(capsys, monkeypatch):
+    # A plan that the safety net corrects gets another.
+    monkeypatch.setattr("lowtide.transforms.function.watch_for", lambda *_: None)
     model = lowtide.limit(compiled(keras, depth=12), "60%")
     printed = []
     look = keras.callbacks.LambdaCallback(

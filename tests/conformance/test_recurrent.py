@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import nullcontext
+from dataclasses import replace
 
 import framework as fw
 import keras
@@ -11,6 +12,7 @@ from helpers import added_by, assert_same, numbers, precision, sgd, state, step_
 from keras import layers
 
 import lowtide
+from lowtide.graph import costs
 from lowtide.transforms import candidates
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
@@ -166,6 +168,29 @@ def test_a_long_sequence_keeps_a_budget_far_below_its_tape():
 
 
 @pytest.mark.rotates
+def test_a_loops_extra_time_does_not_depend_on_which_trace_had_the_device_timed(monkeypatch):
+    def extra_time():
+        model = keras.Sequential([keras.Input((24, 4)), keras.layers.LSTM(64, dropout=0.1)])
+        model.compile("sgd", "mse")
+        x, y = np.ones((512, 24, 4), "float32"), np.ones((512, 64), "float32")
+        return lowtide.explain(model, x, y, budget="40%").extra_time
+
+    def traced_with(choice, *given, real=candidates.traced_with):
+        """Only the first trace holds all residuals, so only it may be large enough for timing."""
+        with monkeypatch.context() as patch:
+            patch.setattr(costs, "CPU", costs.CPU if choice.repeats else slow)
+            trace, loops = real(choice, *given)
+            assert trace.sliceable()
+        return trace, loops
+
+    typical, names = extra_time(), ("flops", "bandwidth", "functions", "draws")
+    tenths = {name: getattr(costs.CPU, name) / 10 for name in names}
+    slow = replace(costs.CPU, launch=10 * costs.CPU.launch, **tenths)
+    monkeypatch.setattr(candidates, "traced_with", traced_with)
+    assert abs(typical) < 0.8
+    assert extra_time() == pytest.approx(typical, abs=0.05)
+
+
 def test_a_function_plans_the_layers_that_it_calls(chosen):
     layer, x = layers.LSTM(UNITS), fw.constant(X)
     layer.build(X.shape)

@@ -15,6 +15,7 @@ from helpers import FEATURES, ROWS, WIDTH, batch, compiled, explain_gradients, s
 from matplotlib.image import imread
 
 import lowtide
+from lowtide.reports.status import headline
 
 pytestmark = pytest.mark.rotates
 
@@ -114,6 +115,17 @@ def test_the_page_stands_alone_and_names_stay_text(report, tmp_path):
     assert name in [cell.text for cell in tree.iter("td")]
     lines = [group.get("class") for group in tree.find(".//svg").iter("g")]
     assert lines == ["plain", "planned", "budget"]
+
+
+def test_a_plan_that_saves_time_says_so_and_stays_inside_its_charts(report):
+    curve = tuple(replace(point, extra_time=-0.3) for point in report.curve)
+    quicker = replace(report, extra_time=-0.3, curve=curve)
+    assert "-30%" in str(quicker)
+    assert headline(2, 1, None, [], quicker.extra_time).endswith("about 30% less time a step")
+    assert headline(2, 1, None, [], -0.001).endswith("about 0% more time a step")
+    tree = ElementTree.fromstring(f"<body>{quicker._repr_html_()}</body>")
+    lines = (line.get("points").replace(",", " ").split() for line in tree.iter("polyline"))
+    assert all(0 <= float(place) <= 100 for line in lines for place in line)
 
 
 def test_pictures(report, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ import framework as fw
 import keras
 import numpy as np
 import pytest
-from helpers import ROWS, WIDTH, added_by, assert_same, batch, compiled, state
+from helpers import ROWS, WIDTH, added_by, assert_same, batch, compiled, state, status_lines
 
 import lowtide
 from lowtide import backends
@@ -50,12 +50,14 @@ def train(model, steps):
 
 
 @pytest.mark.costly
-def test_a_plan_that_goes_over_is_corrected_and_says_so_once():
+def test_a_plan_that_goes_over_is_corrected_and_says_so_once(capsys):
     budget, plain = 17 * ACTIVATION, greedy()
     model = lowtide.limit(greedy(), budget)
     (said,) = train(model, 3)
     assert "planned to leave room" in said
     assert added_by(lambda: train(model, 1)).added <= budget
+    first, *_, corrected = status_lines(capsys)
+    assert first != corrected
     train(plain, 5)
     assert_same(state(model), state(plain))
 

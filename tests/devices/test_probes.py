@@ -43,7 +43,7 @@ def test_a_cards_rates_are_found_despite_slow_dispatch_and_a_quick_cache(no_cloc
 
     found, expected = asdict(probes.measure_rates(chain)), asdict(real)
     timed, listed = found.pop("by_dtype"), expected.pop("by_dtype")
-    for on_a_cpu in "paging", "fused_functions":
+    for on_a_cpu in "paging", "paged_from", "fused_functions":
         assert found.pop(on_a_cpu) is expected.pop(on_a_cpu) is None
     assert {"float32", "float16", "bfloat16"} <= timed.keys()
     assert timed == pytest.approx({dtype: listed[dtype] for dtype in timed}, rel=0.03)
@@ -66,12 +66,21 @@ def test_a_record_comes_back_whole(no_records, rates):
 
 
 @pytest.mark.parametrize(
-    ("version", "by_dtype"), [(1, {}), (calibration.FORMAT_VERSION, {"float16": 0})]
+    "change",
+    [
+        {"version": 1},
+        {"by_dtype": {"float16": 0}},
+        {"by_dtype": 3},
+        {"flops": None},
+        {"bandwidth": False},
+        {"launch": {}},
+    ],
 )
-def test_an_old_or_impossible_record_is_measured_again(no_records, tmp_path, version, by_dtype):
+def test_an_old_or_impossible_record_is_measured_again(no_records, tmp_path, change):
     calibration.remembered_rates("card", lambda: costs.CPU, Rates)
     (record,) = (tmp_path / "lowtide").iterdir()
-    rates = asdict(replace(costs.CPU, by_dtype=by_dtype))
+    rates = asdict(costs.CPU) | change
+    version = rates.pop("version", calibration.FORMAT_VERSION)
     record.write_text(json.dumps({"version": version, "rates": rates}))
     calibration._known.clear()
     assert calibration.remembered_rates("card", H100.rates, Rates) == H100.rates()

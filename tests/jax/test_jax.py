@@ -1,5 +1,7 @@
 """The JAX backend, against jax.jit."""
 
+import threading
+
 import jax
 import jax.numpy as jnp
 import keras
@@ -164,3 +166,21 @@ def test_a_layer_that_keras_cannot_compile_is_named():
     model.compile("sgd", "mse")
     with pytest.raises(lowtide.TraceError, match=r"crop: Keras cannot compile .* input pipeline"):
         lowtide.limit(model, "min").train_on_batch(np.ones((2, 8, 8, 1)), np.ones((2, 1)))
+
+
+def test_segments_compile_off_the_callers_thread_and_keep_its_settings(monkeypatch):
+    threads, compile_ = [], jax.stages.Lowered.compile
+
+    def noted(*given):
+        threads.append(threading.current_thread())
+        return compile_(*given)
+
+    with jax.enable_x64():
+        arguments = jax.tree.map(lambda array: array.astype("float64"), example(rows=4096))
+        step = gradients_of(dense)
+        expected = jax.jit(step)(*arguments)
+        monkeypatch.setattr(jax.stages.Lowered, "compile", noted)
+        actual = lowtide.function(step, "min")(*arguments)
+        assert_same(actual, expected)
+    assert actual[0].dtype == "float64"
+    assert threads.count(threading.current_thread()) < len(threads) / 2

@@ -56,19 +56,32 @@ def test_the_timed_copies_go_to_pinned_memory_and_back():
 
 
 def test_a_gpu_is_measured_even_from_inside_a_trace_with_a_mesh(small_probes):
+    small, large = ([jax.ShapeDtypeStruct((2**n,), "float32")] for n in (20, 30))
     found = []
+
+    def ask():
+        found.extend([rates.for_step(Gpu, None, large), rates.host_link(Gpu, None)])
+
     with jax.set_mesh(jax.sharding.Mesh(jax.devices(), "rows")):
-        jax.jit(lambda: found.extend([rates.rates_of(Gpu, None), rates.host_link(Gpu, None)]))()
+        jax.jit(ask)()
     measured, link = found
     assert set(measured.by_dtype) == {"float16", "bfloat16", "float32", "float64"}
     assert all(0 < rate < math.inf for rate in (*measured.by_dtype.values(), link.write, link.read))
     assert measured is not costs.ACCELERATOR
     assert link is not costs.HOST_LINK
-    small, large = ([jax.ShapeDtypeStruct((2**n,), "float32")] for n in (20, 30))
     assert rates.for_step(Gpu, None, small) is costs.ACCELERATOR
     assert rates.for_step(Gpu, None, large) is measured
     assert rates.for_step(Gpu, H100, large) == H100.rates()
-    assert rates.for_step(jax.devices()[0], None, large) is costs.CPU
+
+
+def test_only_a_large_step_has_the_cpu_timed(small_probes, monkeypatch):
+    monkeypatch.setattr(probes, "_SIDE_ON_A_CPU", 16)
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
+    small, large = ([jax.ShapeDtypeStruct((2**n,), "float32")] for n in (20, 28))
+    cpu, found = jax.devices()[0], []
+    assert rates.for_step(cpu, None, small) is costs.CPU
+    jax.jit(lambda: found.append(rates.for_step(cpu, None, large)))()
+    assert found[0].paging_seconds([65535]) == 0 < found[0].paging_seconds([65536])
 
 
 def of_block(wrap):

@@ -90,7 +90,7 @@ def test_plans_do_not_depend_on_hash_order():
 @pytest.mark.parametrize("seed", range(40))
 def test_no_schedule_is_illegal_with_donated_weights_and_early_updates(seed):
     graph, successors = donating_step(seed)
-    fusing = [lambda graph: graph, lambda graph: fused(graph, CPU.bandwidth)][seed % 2]
+    fusing = [lambda graph: graph, lambda graph: fused(graph, CPU)][seed % 2]
     graph = with_donations(fusing(graph), successors)
     planner = Planner(graph)
     expected = interpret(graph, with_frees(graph, range(len(graph.ops))))

@@ -13,6 +13,9 @@ from helpers import ROWS, added_by, assert_same, batch, compiled, precision, sta
 
 import lowtide
 from lowtide import backends
+from lowtide.backends.tensorflow import devices
+from lowtide.backends.tensorflow.kernels import rates
+from lowtide.graph import costs
 
 
 def mirrored():
@@ -128,7 +131,11 @@ def as_worker(everything, index, *addresses):
     task = {"type": "worker", "index": int(index)}
     os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": addresses}, "task": task})
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    check_fit(strategy, tf_keras, "min" if int(index) else "70%", 2 * ROWS)
+    with lowtide.measure() as measured:
+        check_fit(strategy, tf_keras, "min" if int(index) else "70%", 2 * ROWS)
+    assert measured.added > 0
+    with strategy.scope():  # as for a large step, for which the device is timed
+        assert rates.for_step(devices.current(), largest=1, total=2**40) != costs.CPU
     if everything:
         check_custom_loop(strategy)
 

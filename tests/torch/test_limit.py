@@ -77,7 +77,7 @@ def with_hidden_memory(size):
     return nn.Sequential(model, Lambda(lambda _, h: h + greedy(h.detach(), size))), x
 
 
-def test_a_plan_that_goes_over_is_corrected_and_says_so_once():
+def test_a_plan_that_goes_over_is_corrected_and_says_so_once(capsys):
     (model, x), (plain, _) = with_hidden_memory(24 * MIB), with_hidden_memory(4)
     room = 56 * MIB
     step = stepper(lowtide.limit(model, weight_bytes(model) + x.nbytes + room), x)
@@ -85,6 +85,7 @@ def test_a_plan_that_goes_over_is_corrected_and_says_so_once():
         [added_by(step) for _ in range(3)]
     assert len(caught) == 1
     assert added_by(step) <= room + NOISE
+    assert capsys.readouterr().err.count("estimated peak") == 2
     for each in model, plain:
         each(x).square().mean().backward()
     assert_same(*([p.grad for p in each.parameters()] for each in (model, plain)), tolerance=1e-5)

@@ -7,7 +7,7 @@ from torch_models import assert_same
 
 import lowtide
 from lowtide.backends.torch.kernels import rates
-from lowtide.graph import Value, costs
+from lowtide.graph import costs
 from lowtide.runtime import slices
 
 
@@ -71,12 +71,12 @@ def test_the_masks_of_pytorchs_own_dropout_wait_in_bits(monkeypatch):
 def test_only_a_large_step_has_the_cpu_timed_and_that_draws_nothing(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr("lowtide.devices.calibration._known", {})
-    monkeypatch.setattr(rates, "_SIDE", 64)
+    monkeypatch.setattr("lowtide.devices.probes._SIDE_ON_A_CPU", 64)
     cpu, before = torch.device("cpu"), torch.get_rng_state()
-    assert rates.for_step(cpu, [Value(2**20)]) == costs.CPU
+    assert rates.for_step(cpu, 2**20) == costs.CPU
     with torch.autocast("cpu"):
-        measured = rates.for_step(cpu, [Value(2**30)])
+        measured = rates.for_step(cpu, 2**28)
     assert measured.paging > 0
     assert torch.equal(torch.get_rng_state(), before)
     monkeypatch.setattr("lowtide.devices.calibration._known", {})
-    assert rates.for_step(cpu, [Value(2**30)]) == measured
+    assert rates.for_step(cpu, 2**28) == measured

@@ -8,16 +8,16 @@ import hashlib
 import json
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_origin, get_type_hints
 
 from lowtide.caches import cache_folder, store
 from lowtide.notices import caution
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 5
 
 _SECONDS_EACH = 0.15
 _known: dict[str, Any] = {}
@@ -67,17 +67,22 @@ def fastest(run: Callable[[], object]) -> float:
 def _read(path: Path, kind: type[Measured]) -> Measured | None:
     with suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
         record = json.loads(path.read_text(encoding="utf-8"))
-        if record["version"] == FORMAT_VERSION and _are_positive(record["rates"]):
+        if record["version"] == FORMAT_VERSION and _are_sound(record["rates"], kind):
             return kind(**record["rates"])
     return None
 
 
-def _are_positive(rates: dict[str, Any]) -> bool:
-    return all(
-        _are_positive(rate) if isinstance(rate, dict) else 0 < rate < math.inf
-        for rate in rates.values()
-        if not (isinstance(rate, bool) or rate is None)
-    )
+def _are_sound(rates: dict[str, Any], kind: type) -> bool:
+    """Whether each rate has the type of its field, and each number is positive."""
+
+    def is_sound(rate: Any, declared: Any) -> bool:
+        if get_origin(declared) is Mapping:
+            return all(is_sound(each, float) for each in rate.values())
+        is_number = rate is not None and declared is not bool
+        return isinstance(rate, declared) and (not is_number or 0 < rate < math.inf)
+
+    fields = get_type_hints(kind)
+    return all(is_sound(rate, fields[name]) for name, rate in rates.items())
 
 
 def _write(path: Path, device: str, rates: Any) -> Any:

@@ -1,10 +1,12 @@
-"""Makes the process's resident memory a meter of its arrays. It does nothing without glibc.
+"""Says which arrays get new pages from glibc, and makes resident memory a meter of all arrays.
 
 glibc maps a large block by itself, and gives its pages back when it is freed, but only if the heap
 has no hole for it. Tracing leaves such holes, and a block that is freed there stays resident.
+Without glibc nothing is changed.
 """
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +17,12 @@ USUAL_THRESHOLD = 2**25
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _IS_MMAPPED = 2  # a bit of the word before a block
+
+
+def mapping_threshold() -> int:
+    """Return the bytes from which a block gets new pages, as the process was started."""
+    setting = os.environ.get("MALLOC_MMAP_THRESHOLD_", "")
+    return max(1, int(setting)) if setting.isdecimal() else USUAL_THRESHOLD
 
 
 def map_blocks_from(size: int) -> None:

@@ -15,6 +15,7 @@ POOL_SHARE = 0.8
 """Of an allocator's pool, what "auto" takes. Its free memory ends up in pieces."""
 
 _RAM_SHARE = 0.9
+_MAPPINGS_SHARE = 0.75  # the rest is for planning one more step
 _SAMPLE_SECONDS = 0.001
 _PROCESS = Path("/proc/self")
 
@@ -65,6 +66,18 @@ def _container_room(root: Path) -> list[int]:
             cache = re.search(rf"^{cache_field} (\d+)$", stats, re.MULTILINE)
             rooms.append(max(0, limit - used + (int(cache[1]) if cache else 0)))
     return rooms
+
+
+def is_short_of_mappings(root: Path = Path("/")) -> bool:
+    """Whether the process is near Linux's limit on memory mappings, at which a compiler crashes.
+
+    Each kernel that XLA compiles for a CPU takes a few, and the usual limit is 65,530.
+    """
+    try:
+        most = int((root / "proc/sys/vm/max_map_count").read_text())
+        return (root / "proc/self/maps").read_bytes().count(b"\n") > _MAPPINGS_SHARE * most
+    except OSError:
+        return False
 
 
 def usage() -> Usage:

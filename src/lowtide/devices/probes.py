@@ -1,15 +1,21 @@
-"""Works out an accelerator's rates, and its link's, from the times of small programs.
+"""Works out a device's rates, and its link's, from the times of small programs.
 
 A backend supplies the programs. Each is timed whole, and the time of one that does next to nothing
 is taken off, so that dispatch from Python counts for nothing.
 """
 
+import mmap
+import platform
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal
 
-from lowtide.devices.calibration import fastest
-from lowtide.graph import Value
+import numpy as np
+
+from lowtide.devices.calibration import fastest, remembered_rates
+from lowtide.devices.heap import mapping_threshold
 from lowtide.graph.costs import Link, Rates
+from lowtide.threads import THREADS, in_parallel
 
 Probe = Callable[[], object]
 """Runs a program, and returns when the device has finished it."""
@@ -34,24 +40,41 @@ EXPONENTIALS = 32
 
 DTYPES = ("float32", "float16", "bfloat16", "float64")
 
-LARGE_STEP = 2**29
-"""Measuring takes 512 MiB, which only a step whose tensors have this many elements can spare."""
-
-_LARGE_ON_A_CPU = 2**29  # bytes in all of a step's tensors
+# In elements of all of a step's tensors. Measuring takes 512 MiB of a GPU, and 72 MiB of a CPU.
+_LARGE_STEP, _LARGE_ON_A_CPU = 2**29, 2**27
 _SIDE = 4096  # products of this side fill the largest cards
+_WIDE = 8192  # 256 MiB, which no card's level 2 cache holds
+_SIDE_ON_A_CPU, _WIDE_ON_A_CPU = 1024, 3072
+_PAGED = 2**24  # bytes
 _REPEATS = 8
 _LAUNCHES = 200
 _COPIED = 2**23  # elements; they take most of a millisecond over PCIe 5
 _FLOAT_BYTES = 4
 
 
-def is_worth_timing(values: Sequence[Value]) -> bool:
-    """Whether a step on a CPU is so large that it can spare what measuring the rates takes."""
-    return sum(value.size for value in values if value.base is None) >= _LARGE_ON_A_CPU
+def is_worth_timing(elements: int, on_cpu: bool) -> bool:
+    """Whether a step whose tensors have so many elements can spare what measuring takes."""
+    return elements >= (_LARGE_ON_A_CPU if on_cpu else _LARGE_STEP)
 
 
-def measure_rates(chain: KernelChain, dtypes: Sequence[str] = DTYPES, side: int = _SIDE) -> Rates:
-    """Time products in each of `dtypes`, which include float32, and the other kinds of work."""
+def cpu_rates(chain: KernelChain, *facts: object) -> Rates:
+    """Return the rates of a CPU on which tensors come from malloc. They depend on `facts`."""
+    threshold = mapping_threshold()
+
+    def measure() -> Rates:
+        rates = measure_rates(chain, ["float32"], _SIDE_ON_A_CPU, _WIDE_ON_A_CPU)
+        return replace(rates, by_dtype={}, paging=_measure_paging(), paged_from=threshold)
+
+    return remembered_rates(repr((platform.node(), *facts, threshold)), measure, Rates)
+
+
+def measure_rates(
+    chain: KernelChain, dtypes: Sequence[str] = DTYPES, side: int = _SIDE, wide: int = _WIDE
+) -> Rates:
+    """Time products in each of `dtypes`, which include float32, and the other kinds of work.
+
+    Memory is timed on matrices of the side `wide`, which must be too large for the caches.
+    """
     idle = fastest(chain("scale", 1, 1, "float32"))
 
     def seconds(
@@ -64,8 +87,6 @@ def measure_rates(chain: KernelChain, dtypes: Sequence[str] = DTYPES, side: int 
         own = side // 2 if dtype == "float64" else side
         return 2 * own**3 / seconds("product", own, dtype)
 
-    # At twice the side a matrix has 256 MiB, which no card's level 2 cache holds.
-    wide = 2 * side
     bandwidth = 2 * _FLOAT_BYTES * wide**2 / seconds("scale", wide)
 
     def elements_a_second(kernel: ProbeKernel) -> float:
@@ -91,6 +112,16 @@ def measure_link(copies: Copies, typical: Rates, elements: int = _COPIED) -> Lin
     )
     # A copy engine takes only memory bandwidth from the kernels.
     return Link(write, read, handling=typical.bandwidth, launch=2 * typical.launch)
+
+
+def _measure_paging() -> float:
+    """Return how many bytes a second get new pages and give them back, on several threads."""
+
+    def touch() -> None:
+        with mmap.mmap(-1, _PAGED // THREADS, access=mmap.ACCESS_COPY) as block:
+            np.frombuffer(block, np.uint8).fill(1)
+
+    return _PAGED / fastest(lambda: in_parallel([touch] * THREADS))
 
 
 def _beyond(seconds: float, base: float) -> float:

@@ -1,7 +1,7 @@
 """Turns an operation's arithmetic and memory traffic into estimated seconds."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from lowtide.graph.ir import Graph, Op, Value, Work
@@ -26,6 +26,8 @@ class Rates:
     """What replaces `flops` for operands of a dtype, such as "bfloat16"."""
     paging: float | None = None
     """Bytes of new memory a second, where each large tensor gets pages from the system."""
+    paged_from: int | None = None
+    """The bytes from which a tensor is large in that sense."""
     fused_functions: float | None = None
     """Values of tanh or sigmoid a second inside a product, where a library computes them there."""
 
@@ -36,6 +38,19 @@ class Rates:
         work = flops / self.by_dtype.get(dtype, self.flops)
         work = work + functions / self.functions + draws / self.draws
         return self.launch + traffic / self.bandwidth + work
+
+    def flops_in(self, seconds: float) -> float:
+        """Return the arithmetic that takes this long.
+
+        A loop declares its time that way, since the step around it may be priced with other rates.
+        """
+        return seconds * self.flops
+
+    def paging_seconds(self, sizes: Iterable[int]) -> float:
+        """Estimate what it takes to get new blocks of memory with these sizes."""
+        if not (self.paging and self.paged_from):
+            return 0.0
+        return sum(size for size in sizes if size >= self.paged_from) / self.paging
 
 
 def seconds(
@@ -59,13 +74,18 @@ def seconds(
     return first + work.launches * rates.launch
 
 
-def eager_seconds(graph: Graph, op: Op, rates: Rates, in_place: bool) -> float:
+def seconds_with_memory(op: Op, values: Sequence[Value], rates: Rates, in_place: bool) -> float:
     """Estimate an operation's time together with getting the memory that it writes to."""
+    given, made = ([values[value] for value in each] for each in (op.inputs, op.outputs))
+    new = [] if in_place else [value.size for value in made if value.base is None]
+    return seconds(op.kind, op.work, given, made, rates) + rates.paging_seconds([op.scratch, *new])
+
+
+def eager_seconds(graph: Graph, op: Op, rates: Rates, in_place: bool) -> float:
+    """Estimate the time of an operation that is called by itself, for which a view is free."""
     if graph.is_view(op):
         return rates.launch
-    given, made = ([graph.values[value] for value in each] for each in (op.inputs, op.outputs))
-    new = op.scratch + (0 if in_place else sum(value.size for value in made))
-    return seconds(op.kind, op.work, given, made, rates) + new / (rates.paging or math.inf)
+    return seconds_with_memory(op, graph.values, rates, in_place)
 
 
 @dataclass(frozen=True)

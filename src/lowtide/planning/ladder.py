@@ -72,8 +72,8 @@ class Plan:
 
 
 def extra_time(cost: float, plain_cost: float) -> float:
-    """Return the added time as a share of the plain step's."""
-    return max(0.0, cost / plain_cost - 1) if plain_cost else 0.0
+    """Return the added time as a share of the plain step's. It is negative if time is saved."""
+    return cost / plain_cost - 1 if plain_cost else 0.0
 
 
 class Ladder:

@@ -66,7 +66,8 @@ class _Scheduled:
 class Segmenter:
     """Cuts plans into segments, and corrects the graph by what the compiler says of them.
 
-    `finish` has the last word on the fused graph, before the compiler is asked.
+    `finish` has the last word on the fused graph, before the compiler is asked. `prepare` is told
+    which segments are likely to be measured next, so that it can compile them side by side.
     """
 
     def __init__(
@@ -76,9 +77,10 @@ class Segmenter:
         measure: Measure,
         finish: Callable[[Graph], Graph] = lambda graph: graph,
         on_gpu: bool = False,
+        prepare: Callable[[list[Segment]], None] = lambda segments: None,
     ) -> None:
         self.unfused, self._rates, self._measure, self._finish = unfused, rates, measure, finish
-        self._on_gpu = on_gpu
+        self._on_gpu, self._prepare = on_gpu, prepare
         self._longest = math.inf if on_gpu else _LAUNCHES * rates.launch
         self._allocated: dict[tuple[int, ...], int] = {}
 
@@ -98,7 +100,7 @@ class Segmenter:
 
     @cached_property
     def _fused(self) -> Graph:
-        return self._finish(fused(self.unfused, self._rates.bandwidth))
+        return self._finish(fused(self.unfused, self._rates))
 
     def refine(self, plan: Plan | None, limit: int) -> bool:
         """Ask the compiler about a plan, or without one about each operation that may hide memory.
@@ -111,6 +113,7 @@ class Segmenter:
         else:
             doubtful = [piece.misjudged for piece in self._cut(plan, limit) if piece.misjudged]
         news = [op for op in doubtful if not op.apart and op.members not in self._allocated]
+        self._prepare([_alone(op) for op in news])
         for op in news:
             self._learn(op)
         if news:
@@ -130,7 +133,7 @@ class Segmenter:
 
     def _learn(self, op: Op) -> None:
         """Note what an operation allocates, or else that it cannot be compiled."""
-        allocated = self._measure(Segment(op.members, op.inputs, op.outputs))
+        allocated = self._measure(_alone(op))
         if allocated is not None:
             self._allocated[op.members] = allocated
             return
@@ -142,24 +145,23 @@ class Segmenter:
 
     def _cut(self, plan: Plan, limit: int) -> Iterator[_Piece]:
         """Yield the plan's segments, and the transfers between them."""
-        graph, simulation = plan.graph, plan.simulation
-        # Room above the simulated peak is for a pool's waste.
-        declared = without_slack(graph, limit)
-        ceiling = simulation.peak if graph.allocator.is_pool else max(declared, simulation.peak)
-        during = iter(simulation.profile)
-        run: list[_Scheduled] = []
-        for step in plan.schedule:
-            if step.action == "run":
-                op = graph.ops[step.target]
-                room = ceiling - next(during) + _output_bytes(graph, op) + op.scratch
-                run.append(_Scheduled(op, graph.paced[step.target], room, []))
-            elif step.action == "free" and run:
-                run[-1].freed.append(step.target)
+        parts = list(_runs_and_transfers(plan, limit))
+        runs = (part for part in parts if isinstance(part, list))
+        self._prepare([each for run in runs for each in self._if_all_fit(plan.graph, run)])
+        for part in parts:
+            if isinstance(part, list):
+                yield from self._segments(plan.graph, part)
             else:
-                yield from self._segments(graph, run)
-                yield _Piece(step)
-                run = []
-        yield from self._segments(graph, run)
+                yield _Piece(part)
+
+    def _if_all_fit(self, graph: Graph, run: list[_Scheduled]) -> Iterator[Segment]:
+        """Yield the segments that get compiled if none has to be halved."""
+        start = 0
+        while start < len(run):
+            end = self._reach(graph, run, start)
+            if not run[start].op.apart:
+                yield self._segment(run[start:end])
+            start = end
 
     def _segments(self, graph: Graph, run: list[_Scheduled]) -> Iterator[_Piece]:
         """Cut operations that follow one another, halving each segment that does not fit."""
@@ -208,6 +210,32 @@ class Segmenter:
             paced=any(each.paced for each in run),
             apart=run[0].op.apart,
         )
+
+
+def _runs_and_transfers(plan: Plan, limit: int) -> Iterator[list[_Scheduled] | Step]:
+    """Yield a plan's operations in lists, and the steps between them that move tensors."""
+    graph, simulation = plan.graph, plan.simulation
+    # Room above the simulated peak is for a pool's waste.
+    declared = without_slack(graph, limit)
+    ceiling = simulation.peak if graph.allocator.is_pool else max(declared, simulation.peak)
+    during = iter(simulation.profile)
+    run: list[_Scheduled] = []
+    for step in plan.schedule:
+        if step.action == "run":
+            op = graph.ops[step.target]
+            room = ceiling - next(during) + _output_bytes(graph, op) + op.scratch
+            run.append(_Scheduled(op, graph.paced[step.target], room, []))
+        elif step.action == "free" and run:
+            run[-1].freed.append(step.target)
+        else:
+            yield run
+            yield step
+            run = []
+    yield run
+
+
+def _alone(op: Op) -> Segment:
+    return Segment(op.members, op.inputs, op.outputs)
 
 
 def _output_bytes(graph: Graph, op: Op) -> int:

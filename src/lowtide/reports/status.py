@@ -6,13 +6,16 @@ from lowtide.notices import Warner, say
 from lowtide.planning.ladder import Plan
 from lowtide.planning.planner import Planner
 
+PLAN_TOPIC = "plan"
 _GUESSES_NAMED = 3
 
 
 def headline(plain_peak: int, peak: int, limit: int | None, means: list[str], extra: float) -> str:
     budget = "" if limit is None else f" (budget {format_bytes(limit)})"
     peaks = f"estimated peak {format_bytes(plain_peak)} -> {format_bytes(peak)}{budget}"
-    return ", ".join([peaks, *means, f"about {extra:.0%} more time a step"])
+    percent = round(100 * extra)
+    time = f"about {abs(percent)}% {'less' if percent < 0 else 'more'} time a step"
+    return ", ".join([peaks, *means, time])
 
 
 def means_of(plan: Plan | None) -> list[str]:
@@ -52,7 +55,7 @@ def announce_once(
     warn: Warner, planner: Planner, plan: Plan, limit: int | None, outside: int
 ) -> None:
     """Print the headline of the first plan that saves. `outside` bytes are not in the budget."""
-    if plan.saves and warn.is_first("plan"):
+    if plan.saves and warn.is_first(PLAN_TOPIC):
         peaks = planner.plain_peak - outside, plan.peak - outside
         shown = None if limit is None else limit - outside
         say(headline(*peaks, shown, means_of(plan), plan.extra_time(planner.graph)))

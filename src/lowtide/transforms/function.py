@@ -216,9 +216,9 @@ class PlannedFunction:
         if self.plans.evicted:
             self._warn(
                 "evicted",
-                f"more than {CAPACITY} different shapes or Python values were met, and each "
-                "new one is traced and planned. Pad inputs to a few lengths, and pass numbers "
-                "that change as tensors.",
+                f"more different shapes or Python values were met than the {CAPACITY} "
+                "whose plans can be kept, so some are traced and planned again. Pad inputs to a "
+                "few lengths, and pass numbers that change as tensors.",
             )
         return entry
 
@@ -243,11 +243,13 @@ class PlannedFunction:
         reserve: int,
         is_lowest: bool = False,
     ) -> Entry:
-        watch = None if limit is None or call.symbolic else watch_for(backend, decision, limit)
+        trace, watch = decision.trace, None
+        if limit is not None and not call.symbolic:
+            watch = watch_for(backend, trace.graph, decision.peak, limit, trace)
         return Entry(
             program=decision.program(stream=self.plans.next_stream()),
             limit=limit or sys.maxsize,
-            resident=decision.trace.graph.resident,
+            resident=decision.resident,
             plain_peak=decision.plain_peak,
             is_plain=decision.is_plain,
             is_lowest=is_lowest,
@@ -282,6 +284,7 @@ class PlannedFunction:
             # With sizes from another batch, the two peaks cannot be compared.
             if decision.peak >= watch.peak and not watch.guesses:
                 return None
+        self._announce(replace(decision, limit=watch.limit), largest_so_far=0)
         lower = self._entry(backend, call, decision, watch.limit, reserve, is_lowest)
         self._keep(backend, call, lower, decision)
         return lower

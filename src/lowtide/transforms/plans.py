@@ -1,5 +1,6 @@
 """The plans that a function has made, one for each kind and shape of call, and only so many."""
 
+import gc
 import itertools
 import math
 from collections import OrderedDict
@@ -8,12 +9,21 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from lowtide.backends.protocol import Call, Program, Shapes
+from lowtide.devices import host
 from lowtide.graph import Graph
+from lowtide.notices import Warner
 from lowtide.runtime.cache_keys import when_dead
 from lowtide.transforms.safety_net import Watch
 
-CAPACITY = 32
+CAPACITY = 64
 """How many compiled programs a function keeps. Cheaper entries count for a part of one."""
+
+_FEWEST = 4  # a step for training and one for evaluation, each with its short last batch
+_SHORT_OF_MAPPINGS = (
+    "this process is near Linux's limit on memory mappings, of which compiled programs take many. "
+    "Older plans are dropped, and are made again when needed. Raise the limit with "
+    "`sysctl vm.max_map_count=1048576`, or pad inputs to fewer lengths."
+)
 
 Item = TypeVar("Item")
 
@@ -57,6 +67,7 @@ class Plans(Generic[Item]):
         self.next_stream = itertools.count().__next__
         """A number for each program's random draws, so that none repeats another's."""
         self.evicted = 0
+        self._warn = Warner()
         self._entries: OrderedDict[tuple[Hashable, Any], _Kept[Item]] = OrderedDict()
 
     def __len__(self) -> int:
@@ -83,6 +94,9 @@ class Plans(Generic[Item]):
         while sum(kept.weight for kept in list(self._entries.values())) > CAPACITY:
             if self._entries.popitem(last=False)[1].weight >= 1:
                 self.evicted += 1
+        while weight >= 1 and len(self._entries) > _FEWEST and _stays_short_of_mappings():
+            self._entries.popitem(last=False)
+            self._warn("mappings", _SHORT_OF_MAPPINGS)
 
     def clear(self) -> None:
         self._entries.clear()
@@ -96,6 +110,13 @@ class Plans(Generic[Item]):
         """Return the entries for the same kind of call, by shapes."""
         entries = list(self._entries.items())
         return {shapes: kept.item for (kind, shapes), kept in entries if kind == call.kind}
+
+
+def _stays_short_of_mappings() -> bool:
+    if not host.is_short_of_mappings():
+        return False
+    gc.collect()  # planning leaves cycles that hold compiled programs
+    return host.is_short_of_mappings()
 
 
 def weight_of(graph: Graph) -> float:

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 from lowtide.backends.protocol import Backend, Program, Tensor, Trace
 from lowtide.budget import format_bytes
+from lowtide.graph import Graph
 from lowtide.reports.parts import Measured
-from lowtide.transforms.decision import Decision
 from lowtide.transforms.meter import Reading, allocator_usage, metered
 
 T = TypeVar("T")
@@ -136,22 +136,21 @@ class Watch:
         return (_CORRECTED if is_corrected else _STILL_OVER).format(cause=cause, **texts)
 
 
-def watch_for(backend: Backend, decision: Decision, limit: int) -> Watch:
-    graph = decision.trace.graph
+def watch_for(
+    backend: Backend, graph: Graph, peak: int, limit: int, trace: Trace | None = None
+) -> Watch:
+    """Return a watch on a program for `graph`. With its `trace`, a first step can be taken back."""
+    # A GPU tries out kernels in a first step, and a process's memory holds what that compiles.
+    is_exact = backend.device.is_on_host() and allocator_usage(backend)
     return Watch(
         limit=limit,
-        peak=decision.peak,
-        resident=decision.resident,
+        peak=peak,
+        resident=graph.resident,
         results=graph.bytes_made(graph.outputs),
         guesses=graph.guesses + graph.small_guesses,
-        trace=decision.trace,
-        doubts=doubts_on(backend),
+        trace=trace,
+        doubts=0 if is_exact else 1,
     )
-
-
-def doubts_on(backend: Backend) -> int:
-    # A GPU tries out kernels in a first step, and a process's memory holds what that compiles.
-    return 0 if backend.device.is_on_host() and allocator_usage(backend) else 1
 
 
 class InHalves:

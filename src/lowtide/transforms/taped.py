@@ -26,6 +26,7 @@ from lowtide.planning.ladder import Plan
 from lowtide.reports.floor import budget_error
 from lowtide.reports.parts import Measured
 from lowtide.reports.status import (
+    PLAN_TOPIC,
     announce_once,
     warn_of_idle_requests,
 )
@@ -35,7 +36,7 @@ from lowtide.transforms.joint_traces import HEADROOM, JointTraces, TracedCall
 from lowtide.transforms.ledger import Holding, Ledger
 from lowtide.transforms.options import Options
 from lowtide.transforms.rounds import room_for_calls, too_many_rounds
-from lowtide.transforms.safety_net import InHalves, Watch, doubts_on
+from lowtide.transforms.safety_net import InHalves, Watch, watch_for
 
 _PLAN_AMONG_ROUNDS = 1 / 8  # of the room; the rest is for the inputs of a loop of unknown length
 
@@ -156,17 +157,9 @@ class TapedCalls:
         """Return the safety net for a call that runs alone, during the first steps of its plan."""
         if self._backend.eager is None or self._options.budget.kind == "none":
             return None
-        graph = traced.joint.graph
         if traced.watch is None or traced.watch.peak != plan.peak:
-            traced.watch = Watch(
-                limit=max(plan.peak, self._limit(traced, Ledger(), 0)),
-                peak=plan.peak,
-                resident=graph.resident,
-                results=graph.bytes_made(graph.outputs),
-                guesses=(),
-                trace=None,
-                doubts=doubts_on(self._backend),
-            )
+            limit = max(plan.peak, self._limit(traced, Ledger(), 0))
+            traced.watch = watch_for(self._backend, traced.joint.graph, plan.peak, limit)
         return InHalves(self._backend, traced.watch) if traced.watch.is_due else None
 
     def _then_corrected(
@@ -182,6 +175,7 @@ class TapedCalls:
         else:
             self._reserve = max(self._reserve, watch.reserve())
             self.plans.clear()  # their loops and slices were chosen for the whole budget
+            self._warn.forget(PLAN_TOPIC)  # the time that was announced no longer holds
             self._warn("over", watch.verdict(is_corrected=True, outside=outside))
         watch.seen = None
 

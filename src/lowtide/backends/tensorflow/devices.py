@@ -75,6 +75,19 @@ def named(name: str) -> Device:
     )
 
 
+def synchronize() -> None:
+    """Wait for this process's devices. `sync_devices` fails on those of a cluster's workers."""
+    if not tf.executing_eagerly():
+        return
+    own = tf.DeviceSpec.from_string(tf.zeros([]).device)
+    for device in tf.config.list_logical_devices():
+        spec = tf.DeviceSpec.from_string(device.name)
+        if (spec.job, spec.task) in ((None, None), (own.job, own.task)):
+            with tf.device(device.name):
+                tf.raw_ops.SyncDevice()
+    private.async_wait()
+
+
 def available(resident: int) -> int:
     """Return the bytes that a step may use in all, `resident` of which it already holds."""
     device = current()

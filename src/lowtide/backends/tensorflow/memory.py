@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from lowtide.backends.protocol import Call
 from lowtide.backends.tensorflow import devices
-from lowtide.backends.tensorflow.devices import available, capacity
+from lowtide.backends.tensorflow.devices import available, capacity, synchronize
 from lowtide.backends.tensorflow.kernels import rates
 from lowtide.devices.host import Usage
 from lowtide.devices.links import HOST, disk_link
@@ -55,8 +55,3 @@ def reset_peak() -> None:
 
 def live_bytes() -> int:
     return 0
-
-
-def synchronize() -> None:
-    if tf.executing_eagerly():
-        tf.test.experimental.sync_devices()

@@ -155,8 +155,9 @@ class _Step(torch.overrides.TorchFunctionMode):
         given = recorder.given[:count], recorder.given[count:], list(reached)
         body = Body.of(graph.plain, start, *given, values, generators, cotangents, gradients)
         random = draws_on, devices.random_state, devices.set_random_state
-        program = partial(_program, Executor(builder.recording), set(cotangents.values()))
-        machine = Machine(arrays, builder.device, *random, program, lambda swap: Frame({}, swap))
+        executor, mover = Executor(builder.recording), lambda swap: Frame({}, swap)
+        program = partial(_program, executor, set(cotangents.values()))
+        machine = Machine(arrays, builder.device, *random, program, mover, executor.recording.rates)
         return Traced(body, machine, reached)
 
     def _record_backward(

@@ -6,12 +6,13 @@ A group becomes one operation, named after its last member. No segment ends insi
 from dataclasses import replace
 from itertools import accumulate
 
+from lowtide.graph.costs import Rates
 from lowtide.graph.ir import Graph, Op
 
 _MOST_COPIES = 6  # of a cheap operation, in the groups that use it
 
 
-def fused(graph: Graph, bandwidth: float) -> Graph:
+def fused(graph: Graph, rates: Rates) -> Graph:
     """Group the operations as a compiler would fuse them.
 
     Values keep their numbers. Each operation's `members` index the operations of `graph`.
@@ -32,8 +33,8 @@ def fused(graph: Graph, bandwidth: float) -> Graph:
             for value in op.outputs:  # what leaves a compiled program is a buffer of its own
                 values[value] = replace(values[value], base=None)
             op = replace(op, inputs=inputs_of(parts), reuses=())
-            work = sum(max(0.0, part.cost - _traffic(graph, part) / bandwidth) for part in parts)
-            op = replace(op, cost=work + _traffic(graph, op) / bandwidth)
+            work = sum(max(0.0, part.cost - _memory_seconds(graph, part, rates)) for part in parts)
+            op = replace(op, cost=work + _memory_seconds(graph, op, rates))
         ops.append(op)
     return replace(graph, values=tuple(values), ops=tuple(ops), original=None)
 
@@ -48,8 +49,10 @@ def inputs_of(ops: list[Op]) -> tuple[int, ...]:
     return tuple(inputs)
 
 
-def _traffic(graph: Graph, op: Op) -> int:
-    return sum(graph.values[value].size for value in (*op.inputs, *op.outputs))
+def _memory_seconds(graph: Graph, op: Op, rates: Rates) -> float:
+    """Return the time that reading the inputs and writing the results to new memory take."""
+    given, made = ([graph.values[value].size for value in each] for each in (op.inputs, op.outputs))
+    return (sum(given) + sum(made)) / rates.bandwidth + rates.paging_seconds(made)
 
 
 def _is_apart(graph: Graph, index: int) -> bool:

@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from lowtide.graph import MADE, Graph, Op, Piece, SliceLoop, Value
-from lowtide.graph.costs import Rates, seconds
+from lowtide.graph.costs import Rates, seconds_with_memory
 from lowtide.planning.ordering import frugal_order
 from lowtide.planning.schedule import with_frees
 from lowtide.planning.simulator import simulate
@@ -153,8 +153,7 @@ def one_trip(loop: SliceLoop, step: Sliceable) -> Graph:
     values, wholes = list(map(sliced, loop.pieces)), [piece.whole for piece in loop.pieces]
 
     def time_of(op: Op, among: list[Value]) -> float:
-        given, made = ([among[value] for value in each] for each in (op.inputs, op.outputs))
-        return seconds(op.kind, op.work, given, made, rates)
+        return seconds_with_memory(op, among, rates, in_place=bool(op.reuses))
 
     def scratch_of(op: Op) -> int:
         """Most scratch is copies of operands, of which only the sliced ones shrink."""

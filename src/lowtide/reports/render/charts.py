@@ -15,7 +15,11 @@ _FAR = 2  # a budget this many times the peak would flatten the lines
 class Axis(NamedTuple):
     label: str
     ticks: list[float]
-    """They run from 0 to the end of the axis."""
+    """They run from one end of the axis to the other."""
+
+    def percent(self, value: float) -> float:
+        """Return how far along the axis a value lies."""
+        return 100 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
 
 
 class Chart(NamedTuple):
@@ -37,7 +41,8 @@ def timeline(report: Figures) -> Chart:
         for side, found in sides.items()
         if found
     }
-    time = _axis("time, in % of the plain step", 100 * (1 + report.extra_time))
+    longest = max([1, *(found.duration for found in sides.values() if found)])
+    time = _axis("time, in % of the plain step", 100 * longest)
     if budget := _visible_budget(report):
         lines["budget"] = [(0, budget / unit), (time.ticks[-1], budget / unit)]
     memory = _axis(f"memory in {name}", _HEADROOM * _most_memory(report) / unit)
@@ -47,10 +52,11 @@ def timeline(report: Figures) -> Chart:
 def trade_off(report: Figures) -> Chart:
     name, unit = _unit(report)
     points = [(point.peak / unit, 100 * point.extra_time) for point in report.curve]
-    time = _axis("extra time in %", _HEADROOM * max([4.0, *(extra for _, extra in points)]))
+    extras = [_HEADROOM * extra for _, extra in points]
+    time = _axis("extra time in %", max([4.0, *extras]), bottom=min([0.0, *extras]))
     lines = {"planned": points, "plain": [(report.plain_peak / unit, 0.0)]}
     if budget := _visible_budget(report):
-        lines["budget"] = [(budget / unit, 0), (budget / unit, time.ticks[-1])]
+        lines["budget"] = [(budget / unit, time.ticks[0]), (budget / unit, time.ticks[-1])]
     memory = _axis(f"memory in {name}", _HEADROOM * _most_memory(report) / unit)
     return Chart("Memory against time", memory, time, lines)
 
@@ -69,8 +75,9 @@ def _unit(report: Figures) -> tuple[str, int]:
     return ("bytes", "KiB", "MiB", "GiB")[power], 1024**power
 
 
-def _axis(label: str, top: float) -> Axis:
-    magnitude = 10 ** math.floor(math.log10(top / _TICKS))
+def _axis(label: str, top: float, bottom: float = 0) -> Axis:
+    magnitude = 10 ** math.floor(math.log10((top - bottom) / _TICKS))
     steps = (magnitude * factor for factor in (1, 2, 2.5, 5, 10))
-    step = next(step for step in steps if top / step <= _TICKS + 1)
-    return Axis(label, [round(step * index, 6) for index in range(math.ceil(top / step) + 1)])
+    step = next(step for step in steps if (top - bottom) / step <= _TICKS + 1)
+    indices = range(math.floor(bottom / step), math.ceil(top / step) + 1)
+    return Axis(label, [round(step * index, 6) for index in indices])

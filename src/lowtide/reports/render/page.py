@@ -62,18 +62,17 @@ def _table(table: tables.Table) -> str:
 def _chart(chart: charts.Chart, dots: bool) -> str:
     """Return a chart as inline SVG, with its title and its legend."""
     # Positions are percentages, so lines stretch with the page and words keep their size.
-    width, height = chart.x.ticks[-1], chart.y.ticks[-1]
     marks, legend = [], []
     for tick in chart.x.ticks:
-        x = f"{100 * tick / width:.1f}%"
+        x = f"{chart.x.percent(tick):.1f}%"
         marks.append(f'<text x="{x}" y="100%" dy="1.4em" text-anchor="middle">{tick:g}</text>')
     for tick in chart.y.ticks:
-        y = f"{100 - 100 * tick / height:.1f}%"
+        y = f"{100 - chart.y.percent(tick):.1f}%"
         marks.append(f'<line x2="100%" y1="{y}" y2="{y}"/>')
         marks.append(f'<text x="-8" y="{y}" dy="0.35em" text-anchor="end">{tick:g}</text>')
     for name, points in chart.lines.items():
         look = f'class="{name}" style="color: {charts.COLORS[name]}"'
-        places = [(100 * x / width, 100 - 100 * y / height) for x, y in points]
+        places = [(chart.x.percent(x), 100 - chart.y.percent(y)) for x, y in points]
         is_data = name != "budget"
         line = _line(places, filled=is_data and not dots, dots=is_data and dots)
         marks.append(f"<g {look}>{line}</g>")

@@ -34,7 +34,7 @@ def summary(report: Figures) -> list[tuple[str, str]]:
         ("plain peak", format_bytes(report.plain_peak)),
         ("planned peak", peak),
         ("resident", f"{format_bytes(report.resident)} (weights, optimizer state, batch)"),
-        ("extra time", f"{report.extra_time:.0%}"),
+        ("extra time", f"{report.extra_time:z.0%}"),
         ("recomputed", repeats),
     ]
     if report.swapped_out:
@@ -140,7 +140,7 @@ def loops(report: Figures) -> Table:
 def curve(report: Figures) -> Table:
     notes = {report.minimum: "smallest", report.peak: "this plan", report.plain_peak: "plain"}
     rows = [
-        [notes.get(point.peak, ""), format_bytes(point.peak), f"{point.extra_time:.0%}"]
+        [notes.get(point.peak, ""), format_bytes(point.peak), f"{point.extra_time:z.0%}"]
         for point in report.curve
     ]
     note = " (rows without a name were not compiled)" if report.compiled else ""
@@ -150,7 +150,7 @@ def curve(report: Figures) -> Table:
 def largest_batch(found: LargestBatch | None) -> Table:
     def row(name: str, size: int, extra_time: float) -> list[str]:
         count = f"{size:,} or more" if size == MOST_ROWS else f"{size:,}"
-        return [name, count, f"{extra_time:.0%}"] if size else [name, "none", "-"]
+        return [name, count, f"{extra_time:z.0%}"] if size else [name, "none", "-"]
 
     rows = []
     if found:

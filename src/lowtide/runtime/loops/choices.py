@@ -103,6 +103,12 @@ def current() -> Loops | None:
     return _loops.get()
 
 
+def given_rates() -> Rates | None:
+    """Return the rates that the current trace has to be priced with, if it is not the first."""
+    loops = current()
+    return loops.choice.rates if loops else None
+
+
 def are_met() -> bool:
     """Return whether the current trace has such loops. Their plans are fixed as they are traced."""
     loops = current()

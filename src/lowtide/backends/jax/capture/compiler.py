@@ -1,8 +1,9 @@
 """Compiles runs of equations with XLA, and reads what they allocate."""
 
 import copy
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,6 +19,11 @@ from lowtide.backends.jax.private import visible_temporaries
 from lowtide.devices import cards, deviceless
 from lowtide.graph.compilation import Compilation, read_compilation
 from lowtide.runtime import one_program
+from lowtide.runtime.loops import choices
+from lowtide.threads import in_parallel
+
+Source = tuple[Sequence[Equation], Sequence[int], Sequence[int]]
+"""A program's equations, inputs and outputs."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class Compiler:
     def __init__(self, avals: Sequence[Any], device: Device) -> None:
         self.device, self.card = device, cards.assumed()
         self.on_cpu = is_host(device)
-        self.rates = for_step(device, self.card, avals)
+        self.rates = choices.given_rates() or for_step(device, self.card, avals)
         self.shardings: dict[int, Sharding] = {}
         """For a step on several devices: how each value that is passed around lies on them."""
         self._avals = avals
@@ -70,11 +76,25 @@ class Compiler:
         if key not in self._compiled:
             options = visible_temporaries() if is_segment and self.on_cpu else None
             compiled = self._lower(equations, inputs, outputs, donated).compile(options)
-            eqns: list[core.JaxprEqn] = [equation.source for equation in equations]
-            allocated = allocated_by(compiled.memory_analysis())
-            allocated += cpu_workspace(eqns) if self.on_cpu else 0
-            self._compiled[key] = Executable(compiled, allocated, self.on_cpu)
+            self._compiled[key] = self._executable(compiled, equations)
         return self._compiled[key]
+
+    def compile_segments(self, segments: Iterable[Source]) -> None:
+        """Compile segments for a CPU on several threads, so that `compile` finds them ready.
+
+        Lowering stays on the caller's thread, whose settings decide what a segment computes.
+        """
+        keyed = (((self._key(*source, ()), True), source) for source in segments)
+        new = {key: source for key, source in keyed if key not in self._compiled}
+        jobs = (partial(self._lower(*s, ()).compile, visible_temporaries()) for s in new.values())
+        for (key, (equations, _, _)), compiled in zip(new.items(), in_parallel(jobs), strict=True):
+            self._compiled[key] = self._executable(compiled, equations)
+
+    def _executable(self, compiled: Any, equations: Sequence[Equation]) -> Executable:
+        eqns: list[core.JaxprEqn] = [equation.source for equation in equations]
+        workspace = cpu_workspace(eqns) if self.on_cpu else 0
+        allocated = allocated_by(compiled.memory_analysis()) + workspace
+        return Executable(compiled, allocated, self.on_cpu)
 
     def report(
         self,

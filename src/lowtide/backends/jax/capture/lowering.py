@@ -58,13 +58,14 @@ def lower(flat: Flat, compiler: Compiler) -> Graph:
         scopes = _TRANSFORMATION.sub("", equation.scope).split("/")
         declared = figures_of(equation.work)
         name = "scan" if declared else equation.work.primitive.name
+        made = (size_of(flat.avals[value]) for value in equation.outputs)
         opaque = Trips(length=None) if name == "while" else None
         ops.append(
             Op(
                 name="/".join([*filter(None, scopes), name]),
                 inputs=equation.inputs,
                 outputs=equation.outputs,
-                cost=seconds(eqn, rates),
+                cost=seconds(eqn, rates) + rates.paging_seconds(made),
                 scratch=_loop_scratch(equation, compiler),
                 effect=effect,
                 after=last_effect if effect else (),

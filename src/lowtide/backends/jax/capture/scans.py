@@ -124,7 +124,7 @@ class _Planned:
     def _passes(self, reader: Scan) -> Passes:
         writer = self._pair.writer
         each = (seconds(s.equation.source, self._rates) / s.length for s in (writer, reader))
-        return Passes(writer.length, self._plan, self._number, *each)
+        return Passes(writer.length, self._plan, self._number, *map(self._rates.flops_in, each))
 
 
 class _Unrolled:

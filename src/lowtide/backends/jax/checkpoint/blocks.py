@@ -149,7 +149,7 @@ class _JointPlan:
         graph, rates = rewritten(both.flat, compiler), compiler.rates
         whole = self._segmenter(both, compiler, graph)
         whole.refine(None, 0)
-        fuse = partial(fused, bandwidth=rates.bandwidth)
+        fuse = partial(fused, rates=rates)
         step = Sliceable(graph, rates, fuse, [*both.cotangents.values()])
         return Block(whole, step, partial(self._segmenter, both, compiler))
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from lowtide.backends import protocol
-from lowtide.backends.jax.capture.compiler import Executable
+from lowtide.backends.jax.capture.compiler import Executable, Source
 from lowtide.backends.jax.capture.lowering import equation_for, rewritten
 from lowtide.backends.jax.capture.whole import Whole
 from lowtide.backends.jax.emit.executor import emit
@@ -37,7 +37,9 @@ class Trace(protocol.Trace):
         self._flat, self._compiler = step.flat, step.compiler
         self._unfused = graph or rewritten(step.flat, step.compiler)
         rates, on_gpu = step.compiler.rates, not step.compiler.on_cpu
-        self._segmenter = Segmenter(self._unfused, rates, self._allocated, self._finish, on_gpu)
+        self._segmenter = Segmenter(
+            self._unfused, rates, self._allocated, self._finish, on_gpu, self._prepare
+        )
 
     @property
     def graph(self) -> Graph:
@@ -78,7 +80,7 @@ class Trace(protocol.Trace):
         return type(self)(self._step.for_graph(graph), self._plain, graph)
 
     def _fused(self, graph: Graph) -> Graph:
-        return fused(graph, self._compiler.rates.bandwidth)
+        return fused(graph, self._compiler.rates)
 
     @cached_property
     def _equation_of_op(self) -> list[Equation]:
@@ -89,8 +91,16 @@ class Trace(protocol.Trace):
         return 0 if self._compiler.card else self._compile(segment).allocated
 
     def _compile(self, segment: Segment) -> Executable:
+        return self._compiler.compile(*self._source(segment), is_segment=True)
+
+    def _prepare(self, segments: list[Segment]) -> None:
+        # A GPU's compiler times kernels and takes memory, so it must work alone.
+        if self._compiler.on_cpu:
+            self._compiler.compile_segments(map(self._source, segments))
+
+    def _source(self, segment: Segment) -> Source:
         equations = [self._equation_of_op[member] for member in segment.members]
-        return self._compiler.compile(equations, segment.inputs, segment.outputs, is_segment=True)
+        return equations, segment.inputs, segment.outputs
 
     def _finish(self, graph: Graph) -> Graph:
         """Return the graph with the sizes that its values have on one device."""

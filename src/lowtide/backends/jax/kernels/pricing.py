@@ -32,7 +32,7 @@ def seconds(eqn: core.JaxprEqn, rates: costs.Rates, devices: int = 1) -> float:
         devices *= _mapped_devices(eqn)
         return sum(seconds(inner, rates, devices) for inner in eqn.params["jaxpr"].eqns)
     if declared := figures_of(eqn):
-        return devices * declared.seconds
+        return devices * declared.flops / rates.flops
     given = [value_of(atom.aval) for atom in eqn.invars]
     made = [value_of(var.aval) for var in eqn.outvars]
     own = costs.seconds(kind_of(eqn), work_of(eqn, rates), given, made, rates)

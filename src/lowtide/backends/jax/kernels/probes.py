@@ -1,4 +1,4 @@
-"""The programs that `backends.probes` times, on JAX."""
+"""The programs that `devices.probes` times, on JAX."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +27,25 @@ def chain(device: Device, kernel: ProbeKernel, count: int, side: int, dtype: str
     def run() -> Any:
         with jax.enable_x64(dtype == "float64"):  # or the argument would be cut to float32
             return program(first).block_until_ready()
+
+    return run
+
+
+def calls(device: Device, kernel: ProbeKernel, count: int, side: int, dtype: str) -> Probe:
+    """Call a kernel `count` times. In one program for a CPU, XLA would merge the runs."""
+
+    def overwrite(x: jax.Array, spare: jax.Array) -> Any:
+        return _KERNELS[kernel](x, x)
+
+    # The result takes the place of the one before, so that no new pages are timed.
+    first, result = (jnp.full((side, side), 1 / side, dtype, device=device) for _ in range(2))
+    program = jax.jit(overwrite, donate_argnums=1, keep_unused=True).lower(first, result).compile()
+
+    def run() -> Any:
+        nonlocal result
+        for _ in range(count):
+            result = program(first, result)
+        return result.block_until_ready()
 
     return run
 

@@ -10,25 +10,26 @@ from typing import Any
 import jax
 
 from lowtide.backends.jax.devices import Device
-from lowtide.backends.jax.kernels.probes import chain, copies
+from lowtide.backends.jax.kernels.probes import calls, chain, copies
 from lowtide.devices.calibration import measured_or_typical
 from lowtide.devices.cards import Card
-from lowtide.devices.probes import DTYPES, LARGE_STEP, measure_link, measure_rates
+from lowtide.devices.probes import DTYPES, cpu_rates, is_worth_timing, measure_link, measure_rates
 from lowtide.graph import costs
 from lowtide.graph.costs import Link, Rates
 
 _FAILURES = jax.errors.JaxRuntimeError, ValueError  # a full device raises either
 
 
-def rates_of(device: Device, card: Card | None) -> Rates:
-    """Return the rates of `card` if there is one, or else of `device`.
-
-    An accelerator's are measured.
-    """
+def for_step(device: Device, card: Card | None, avals: Sequence[Any]) -> Rates:
+    """Return the rates for a step with these values. They are those of `card` if there is one."""
     if card:
         return card.rates()
-    if device.platform == "cpu":
-        return costs.CPU
+    on_cpu = device.platform == "cpu"
+    if not is_worth_timing(sum(math.prod(getattr(aval, "shape", ())) for aval in avals), on_cpu):
+        return costs.CPU if on_cpu else costs.ACCELERATOR
+    if on_cpu:
+        with _apart_from_the_step():
+            return cpu_rates(partial(calls, device), _facts(device))
     precision = jax.default_matmul_precision.value
     return measured_or_typical(
         f"{precision} {_facts(device)}",
@@ -36,17 +37,6 @@ def rates_of(device: Device, card: Card | None) -> Rates:
         costs.ACCELERATOR,
         *_FAILURES,
     )
-
-
-def for_step(device: Device, card: Card | None, avals: Sequence[Any]) -> Rates:
-    """Return the rates for a step with these values.
-
-    A small one cannot spare what measuring takes.
-    """
-    elements = sum(math.prod(getattr(aval, "shape", ())) for aval in avals)
-    if card is None and device.platform != "cpu" and elements < LARGE_STEP:
-        return costs.ACCELERATOR
-    return rates_of(device, card)
 
 
 def host_link(device: Device, card: Card | None) -> Link | None:

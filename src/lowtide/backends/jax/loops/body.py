@@ -100,14 +100,14 @@ class LoopBody:
             operations=len(flat.equations),
         )
 
-    def seconds(self) -> tuple[float, float]:
-        """Estimate the time of one step, and that of its gradient."""
+    def flops(self) -> tuple[float, float]:
+        """Return arithmetic that takes as long as one step, and as its gradient."""
         rates = self._compiler.rates
         forward, backward = (
             sum(seconds(each.source, rates) for each in half)
             for half in (self._forward, self._backward)
         )
-        return forward, backward
+        return rates.flops_in(forward), rates.flops_in(backward)
 
 
 def _described(equation: Equation, joint: Differentiated) -> Operation[int]:

@@ -183,7 +183,7 @@ def _forward(
 
     run_forward, run_backward = forward, backward
     if form.number is not None:
-        passes = Passes(form.length, plan, form.number, *step.seconds())
+        passes = Passes(form.length, plan, form.number, *step.flops())
         run_forward, run_backward = passes.forward(forward), passes.backward(backward)
     elif isinstance(snapshots, PinnedStore):
         # Only inside a program with the loop can the stack be allocated on the host alone.

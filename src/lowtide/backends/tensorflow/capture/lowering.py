@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any
 
 import tensorflow as tf
@@ -15,11 +15,11 @@ from lowtide.backends.tensorflow.graphdef.effects import has_effect
 from lowtide.backends.tensorflow.graphdef.nodes import Body, Library, Node, Port
 from lowtide.backends.tensorflow.graphdef.shape_inference import body_shapes
 from lowtide.backends.tensorflow.graphdef.shapes import RESOURCE, VARIANT, Dims, Spec
-from lowtide.backends.tensorflow.kernels import footprints, rates, table
+from lowtide.backends.tensorflow.kernels import footprints, pricing, rates, table
 from lowtide.backends.tensorflow.kernels.axes import axes_of
 from lowtide.backends.tensorflow.kernels.gpu_scratch import Execution, Scratch
 from lowtide.backends.tensorflow.kernels.table import SMOOTH
-from lowtide.graph import MADE, Graph, Op, Value, costs
+from lowtide.graph import MADE, Graph, Op, Value
 from lowtide.graph.costs import HOST_LINK, Rates
 from lowtide.graph.kinds import Kind
 from lowtide.planning.ordering import simulate_plain
@@ -365,11 +365,7 @@ class _Builder:
         kernel = footprints.describe(node, given, made, last, device, self.context.execution)
         if kernel.scratch.guess:
             self.context.guesses.append(kernel.scratch.guess)
-        inputs, outputs = list(map(_value_of, given)), list(map(_value_of, made))
-        seconds = costs.seconds(kernel.kind, kernel.work, inputs, outputs, speed)
-        if speed.fused_functions and footprints.has_slow_activation(node):
-            seconds += made[0].elements / speed.fused_functions
-        return kernel, seconds
+        return kernel, pricing.seconds(node, kernel, given, made, speed)
 
     def _output_specs(
         self, node: Node, inputs: list[int], summary: Summary | None
@@ -508,11 +504,6 @@ class _Builder:
         self.values.append(replace(value, shape=spec.shape, dtype=shapes.dtype_name(spec.dtype)))
         self.specs.append(spec)
         return len(self.values) - 1
-
-
-@lru_cache(maxsize=4096)
-def _value_of(spec: Spec) -> Value:
-    return Value(spec.size, spec.shape)
 
 
 def _kind(node: Node, kind: Kind, given: list[Spec], last: Any) -> Kind:

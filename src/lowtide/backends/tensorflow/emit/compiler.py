@@ -27,12 +27,14 @@ class Compiler:
             specs, captured, HOST_DEVICE if device.card else device.name
         )
         self._obstacles: dict[str, str | None] = {}
+        self._modules: dict[str, str] = {}
+        """The StableHLO of functions that have yet to be compiled for a card that is not here."""
         self._reports: dict[str, Compilation | None] = {}
 
     def obstacle(self, function: str) -> str | None:
-        """Say why a function cannot be translated for XLA, if it cannot. That is quick."""
+        """Say why a function cannot be translated for XLA, if it cannot. It is not compiled."""
         if function not in self._obstacles:
-            self._obstacles[function] = obstacle(function, self._arguments)
+            self._obstacles[function] = self._translate(function)
         return self._obstacles[function]
 
     def report(self, function: str) -> Compilation | None:
@@ -45,6 +47,16 @@ class Compiler:
         """Return the bytes that a function allocates on this machine's device."""
         return allocated(function, self._arguments)
 
+    def _translate(self, function: str) -> str | None:
+        """Return any obstacle. Translating takes seconds, so its result is kept if it is needed."""
+        if self.device.card is None or not deviceless.is_installed():
+            return obstacle(function, self._arguments)
+        try:
+            self._modules[function] = private.stablehlo(function, self._arguments)
+        except ValueError as error:
+            return _reason(error)
+        return None
+
     def _compile(self, function: str) -> Compilation | None:
         if self.device.card is None:
             module = _optimized(function, self._arguments)
@@ -52,9 +64,7 @@ class Compiler:
         if not deviceless.is_installed() or self.obstacle(function):
             return None
         # JAX's compiler reads StableHLO alone, in which a conversion to the same type is a copy.
-        text = private.stablehlo(function, self._arguments).replace(
-            "mhlo.copy", "stablehlo.convert"
-        )
+        text = self._modules.pop(function).replace("mhlo.copy", "stablehlo.convert")
         return deviceless.compile_for(self.device.card, text)
 
 

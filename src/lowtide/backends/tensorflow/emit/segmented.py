@@ -70,7 +70,7 @@ class CompiledTrace(Trace):
         return program
 
     def _fused(self, graph: Graph) -> Graph:
-        return fused(graph, self._prepared.rates.bandwidth)
+        return fused(graph, self._prepared.rates)
 
     def _follow(self, emitter: Emitter, plan: Plan, limit: int) -> None:
         for step in self._segmenter.steps(plan, limit):

@@ -60,8 +60,7 @@ class Trace(protocol.Trace):
         self._arguments = [tensor.op.name for tensor in concrete.inputs]
         self._results = [nodes.parse_port(tensor.name) for tensor in concrete.outputs]
         self._effects = [op.name for op in concrete.graph.control_outputs]
-        loops = choices.current()
-        self._given_rates = loops.choice.rates if loops else None
+        self._given_rates = choices.given_rates()
         if repeatable:
             functions.seed_all(self._traced)
 

@@ -1,4 +1,4 @@
-"""The programs that `backends.probes` times, on TensorFlow."""
+"""The programs that `devices.probes` times, on TensorFlow."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from lowtide.backends.tensorflow import private
+from lowtide.backends.tensorflow.devices import synchronize
 from lowtide.backends.tensorflow.graphdef.functions import Assembler
 from lowtide.backends.tensorflow.swapping.movers import mover_for
 from lowtide.devices.links import HOST
@@ -64,7 +65,7 @@ def _finishing(device: str, program: Callable[[Any], Any], argument: Any) -> Pro
     def run() -> Any:
         with tf.device(device):
             result = program(argument)
-        tf.test.experimental.sync_devices()
+        synchronize()
         return result
 
     return run

@@ -9,17 +9,16 @@ import psutil
 import tensorflow as tf
 
 from lowtide.backends.tensorflow import private
-from lowtide.backends.tensorflow.devices import Device
+from lowtide.backends.tensorflow.devices import Device, synchronize
 from lowtide.backends.tensorflow.kernels.probes import chain, copies
 from lowtide.devices.calibration import fastest, measured_or_typical, remembered_rates
-from lowtide.devices.probes import LARGE_STEP, measure_link, measure_rates
+from lowtide.devices.probes import is_worth_timing, measure_link, measure_rates
 from lowtide.graph import costs
 from lowtide.graph.costs import Link, Rates
 
 # In elements, for a CPU. Measuring takes about four square tensors, during the first step and
 # within its budget. So a step of small tensors gets small squares.
 _SIDE = 2048
-_LARGE_TENSOR, _LARGE_STEP = 3 * 2**20, 256 * 2**20
 _LAUNCHES = 200
 _FUSED_ROWS = 2048
 
@@ -32,10 +31,10 @@ def typical_rates(device: Device) -> Rates:
 
 def for_step(device: Device, largest: int, total: int) -> Rates:
     """Return the rates for a step, given the elements in its largest tensor and in all of them."""
-    if device.gpu:
-        return typical_rates(device) if device.card or total < LARGE_STEP else _gpu_rates(device)
-    if largest < _LARGE_TENSOR and total < _LARGE_STEP:
+    if device.card or not is_worth_timing(total, on_cpu=not device.gpu):
         return typical_rates(device)
+    if device.gpu:
+        return _gpu_rates(device)
     side = _SIDE if largest >= 2 * _SIDE**2 else _SIDE // 2
     return remembered_rates(f"{side} {_facts(device)}", lambda: _measure_cpu(device, side), Rates)
 
@@ -70,7 +69,11 @@ def _facts(device: Device) -> str:
 
 
 def _seconds(run: Callable[[], Any]) -> float:
-    return fastest(lambda: (run(), tf.test.experimental.sync_devices()))
+    def finished() -> None:
+        run()
+        synchronize()
+
+    return fastest(finished)
 
 
 def _measure_cpu(device: Device, side: int) -> Rates:

@@ -113,4 +113,4 @@ def _effort(ops: Sequence[Op], speed: Rates) -> Effort:
     """Undo the rates that priced operations, since the enclosing step may have measured others."""
     products = sum(op.work.flops / speed.by_dtype.get(op.work.dtype, speed.flops) for op in ops)
     others = sum(op.cost for op in ops) - products
-    return Effort(products * speed.flops, others * speed.bandwidth)
+    return Effort(speed.flops_in(products), others * speed.bandwidth)

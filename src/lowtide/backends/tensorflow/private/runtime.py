@@ -19,6 +19,9 @@ from lowtide.backends.tensorflow.private.graphs import function_config
 # GraphDef and NodeDef have public names, but the message for a function has none.
 FunctionDef = function_pb2.FunctionDef
 
+# The public `sync_devices` calls it, but only after it has asked other workers' devices too.
+async_wait = context.async_wait
+
 
 def memory_of(tensor: tf.Tensor) -> np.ndarray:
     """Return an eager tensor's own memory. numpy() copies it, and memoryview knows no bfloat16."""

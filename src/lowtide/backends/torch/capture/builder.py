@@ -1,6 +1,7 @@
 """Collects a step's values and operations, and hands them over as a graph."""
 
 import copy
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from lowtide.graph.passes.editing import pruned
 from lowtide.graph.passes.rewrites import simplify
 from lowtide.graph.passes.sums import running_sums
 from lowtide.planning.slicing.pricing import Sliceable
+from lowtide.runtime.loops import choices
 from lowtide.runtime.stencils import Deferred, Filling, Stencils, fingerprint
 
 _SLACK = 0.02  # for kernels' small buffers, which the table leaves out
@@ -62,12 +64,14 @@ class Builder:
         self.conditions: tuple[int, ...] = ()
         """Flags without which the effects that are added now do not happen."""
         self.fuses = False
+        self._given_rates = choices.given_rates()
         self._kernels: list[Kernel] = []
         self._strides: dict[int, tuple[int, ...]] = {}
 
     @property
     def recording(self) -> Recording:
-        rates = for_step(self.device, self.values)
+        owners = (math.prod(value.shape) for value in self.values if value.base is None)
+        rates = self._given_rates or for_step(self.device, sum(owners))
         return Recording(self._kernels, self._strides, self.device, rates, self.fuses)
 
     def value(self, like: torch.Tensor | Value, base: int | None = None, extra: int = 0) -> int:
@@ -157,7 +161,7 @@ class Builder:
 
         def priced(graph: Graph, in_place: Callable[[Op], Any]) -> Graph:
             def one(op: Op) -> Op:
-                cost = op.cost or costs.eager_seconds(graph, op, rates, bool(in_place(op)))
+                cost = costs.eager_seconds(graph, op, rates, bool(in_place(op)))
                 return replace(op, cost=cost, axes=None if op.source in rigid else op.axes)
 
             return replace(graph, ops=tuple(map(one, graph.ops)))

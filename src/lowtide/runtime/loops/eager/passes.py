@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from lowtide.graph.costs import Rates
 from lowtide.graph.cotangents import Bits, as_bits
-from lowtide.graph.ir import Trips
+from lowtide.graph.ir import Trips, Work
 from lowtide.graph.loop_body import Sources
 from lowtide.planning.loops import Footprint, LoopPlan, plan_with_snapshots
 from lowtide.runtime.loops.arrays import Tensor, Tensors
@@ -32,6 +33,8 @@ class Machine(NamedTuple):
     set_random_state: Callable[[Any, Tensor], None]
     program: Callable[[Part], Program]
     mover: Callable[[str], Mover]
+    rates: Rates
+    """Those that the body was priced with."""
 
 
 class Pass(NamedTuple):
@@ -126,9 +129,10 @@ class Passes:
         repeated = plan.runs - length if self._live else 0
         forward, backward = self._body.seconds()
         later = plan.peak - footprint.fixed - plan.held if is_backward else 0
+        seconds = repeated * forward + length * backward if is_backward else length * forward
         return {
             "kind": "call",
-            "cost": repeated * forward + length * backward if is_backward else length * forward,
+            "work": Work(flops=self._machine.rates.flops_in(seconds)),
             "scratch": footprint.working + later,
             "effect": self._body.has_effects and not is_backward,
             "trips": Trips(length, repeated, self._number, is_backward),
