@@ -6,6 +6,7 @@ Each model gets the tightest share of its plain step memory that the other bench
 """
 
 import argparse
+import statistics
 from functools import partial
 
 import recurrent
@@ -14,6 +15,7 @@ from curves import limited
 from harness import ENVIRONMENTS, Contender, race
 from shares import budget_for, plain_contender, start
 
+LEAST_SECONDS = 20  # short steps get more rounds
 WHOLE = {
     "densenet121": "1/10",
     "densenet-bc-100": "1/6",
@@ -52,10 +54,12 @@ def compare(name, backend, rounds):
     if planned is None:
         plain.close()
         return
-    before, after = race([plain, planned], rounds)
-    measured = after.median / before.median - 1
-    error = f"{100 * (after.announced - measured):+.0f}"
-    print(f"| {name} | {share} | {after.announced:.0%} | {measured:.0%} | {error} |", flush=True)
+    before, after = race([plain, planned], rounds, seconds=LEAST_SECONDS)
+    extras = [ours / theirs - 1 for ours, theirs in zip(after.seconds, before.seconds, strict=True)]
+    low, measured, high = statistics.quantiles(extras, method="inclusive")
+    times = f"{after.announced:.0%} | {measured:z.0%} | {low:z.0%} to {high:z.0%}"
+    error = 100 * (after.announced - measured)
+    print(f"| {name} | {share} | {times} | {error:+z.0f} |", flush=True)
 
 
 def main():
@@ -64,7 +68,8 @@ def main():
     parser.add_argument("--backend", choices=ENVIRONMENTS, default="tensorflow")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    print("| Model | Step memory | Estimated | Measured | Error in points |\n|---|--:|--:|--:|--:|")
+    print("| Model | Step memory | Estimated | Measured | Quartiles | Error in points |")
+    print("|---|--:|--:|--:|--:|--:|")
     for name in args.names or [n for n in CASES if n != "scanned" or args.backend == "jax"]:
         compare(name, args.backend, args.rounds)
 

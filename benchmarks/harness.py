@@ -88,9 +88,12 @@ class Contender:
         self._process.join()
 
 
-def race(contenders, rounds):
-    """Step each contender in turn, `rounds` times, and end them."""
-    for _ in range(rounds):
+def race(contenders, rounds, seconds=0):
+    """Step each contender in turn, for at least so many rounds and seconds, and end them."""
+    end = time.perf_counter() + seconds
+    for done in itertools.count():
+        if done >= rounds and time.perf_counter() >= end:
+            break
         for contender in contenders:
             contender.step()
     for contender in contenders:
@@ -158,5 +161,6 @@ def announced_in(status):
     from lowtide.budget import parse_budget
 
     match = re.search(r"\(budget (.*?)\)", status)
-    extra = re.search(r"about (\d+)% more time", status)
-    return match and parse_budget(match[1]).amount, int(extra[1]) / 100 if extra else 0.0
+    extra = re.search(r"about (\d+)% (more|less) time", status)
+    percent = {"more": 1, "less": -1}[extra[2]] * int(extra[1]) if extra else 0
+    return match and parse_budget(match[1]).amount, percent / 100
