@@ -45,6 +45,7 @@ def test_a_cards_rates_are_found_despite_slow_dispatch_and_a_quick_cache(no_cloc
     timed, listed = found.pop("by_dtype"), expected.pop("by_dtype")
     for on_a_cpu in "paging", "paged_from", "fused_functions":
         assert found.pop(on_a_cpu) is expected.pop(on_a_cpu) is None
+    assert found.pop("convolutions") == expected.pop("convolutions") == {}
     assert {"float32", "float16", "bfloat16"} <= timed.keys()
     assert timed == pytest.approx({dtype: listed[dtype] for dtype in timed}, rel=0.03)
     assert found == pytest.approx(expected, rel=0.03)

@@ -1,5 +1,6 @@
 """The JAX backend, against jax.jit."""
 
+import re
 import threading
 
 import jax
@@ -11,6 +12,8 @@ from helpers import added_by
 
 import lowtide
 from lowtide import backends
+from lowtide.backends.jax.capture.compiler import Compiler
+from lowtide.backends.jax.jaxpr.equations import flatten
 from lowtide.backends.jax.private import visible_temporaries
 
 
@@ -157,6 +160,20 @@ def test_a_segments_reduction_takes_no_memory_that_the_compiler_does_not_report(
     lowered = jax.jit(lambda x: x.sum(0)).lower(x)
     program = lowered.compile(visible_temporaries())
     assert added_by(lambda: program(x)).added < x.nbytes / 4
+
+
+@pytest.mark.parametrize(
+    ("axes", "summed"),
+    [((0, 1, 2), "320,256"), ((1, 2), "4,80,256"), ((0, 2), None), ((2, 3), None), ((0,), None)],
+)
+def test_a_segment_merges_the_axes_of_a_column_sum(axes, summed):
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(4, 8, 10, 256)), "float32")
+    flat = flatten(jax.make_jaxpr(lambda x: x.sum(axes))(x))
+    compiler = Compiler(flat.avals, jax.devices()[0])
+    segment = compiler.compile(flat.equations, flat.arguments, flat.results, is_segment=True)
+    np.testing.assert_allclose(segment.run(x)[0], x.sum(axes), atol=1e-3)
+    shapes = set(re.findall(r"f32\[(320,256|4,80,256)\]", segment.compiled.as_text()))
+    assert shapes == ({summed} if summed else set())
 
 
 def test_a_layer_that_keras_cannot_compile_is_named():

@@ -1,5 +1,6 @@
 """What the planner is told about kernels that are not XLA's own. They are traced, and never run."""
 
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ import lowtide
 from lowtide.backends.jax.capture.lowering import lower
 from lowtide.backends.jax.jaxpr.equations import flatten, outline
 from lowtide.backends.jax.kernels.arithmetic import flops
+from lowtide.backends.jax.kernels.probes import convolution
 from lowtide.devices.cards import named
 from lowtide.graph import costs
 
@@ -46,6 +48,15 @@ def with_gradient(fn):
         return result, pull(result)
 
     return both
+
+
+@pytest.mark.parametrize("form", ["dense", "kernel gradient", "depthwise"])
+def test_a_convolution_on_a_cpu_costs_what_its_form_was_timed_at(form):
+    timed = {"dense": 3e10, "kernel gradient": 1e10, "depthwise": 1e9}
+    rates = replace(costs.CPU, bandwidth=1e30, launch=0, convolutions=timed)
+    run, arithmetic = convolution(jax.devices()[0], form)
+    (only,) = heavy(run, rates=rates)
+    assert only.op.cost == pytest.approx(arithmetic / timed[form])
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from typing import Any, TypeVar, get_origin, get_type_hints
 from lowtide.caches import cache_folder, store
 from lowtide.notices import caution
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 _SECONDS_EACH = 0.15
 _known: dict[str, Any] = {}

@@ -6,7 +6,7 @@ is taken off, so that dispatch from Python counts for nothing.
 
 import mmap
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -35,6 +35,9 @@ Copies = Callable[[int], tuple[Probe, Probe]]
 """Takes a number of float32 elements. Returns programs that copy them to pinned host memory and
 from it, anew on every run."""
 
+Convolutions = Mapping[str, Callable[[], tuple[Probe, float]]]
+"""For each form of convolution, what makes a program that runs one, and gives its arithmetic."""
+
 EXPONENTIALS = 32
 """So many make arithmetic, and not memory, set that kernel's time."""
 
@@ -57,13 +60,18 @@ def is_worth_timing(elements: int, on_cpu: bool) -> bool:
     return elements >= (_LARGE_ON_A_CPU if on_cpu else _LARGE_STEP)
 
 
-def cpu_rates(chain: KernelChain, *facts: object) -> Rates:
+def cpu_rates(
+    chain: KernelChain, *facts: object, convolutions: Convolutions | None = None
+) -> Rates:
     """Return the rates of a CPU on which tensors come from malloc. They depend on `facts`."""
     threshold = mapping_threshold()
 
     def measure() -> Rates:
         rates = measure_rates(chain, ["float32"], _SIDE_ON_A_CPU, _WIDE_ON_A_CPU)
-        return replace(rates, by_dtype={}, paging=_measure_paging(), paged_from=threshold)
+        rates = replace(rates, by_dtype={}, paging=_measure_paging(), paged_from=threshold)
+        probes = ((form, *make()) for form, make in (convolutions or {}).items())
+        by_form = {form: flops / fastest(run) for form, run, flops in probes}
+        return replace(rates, convolutions=by_form)
 
     return remembered_rates(repr((platform.node(), *facts, threshold)), measure, Rates)
 

@@ -30,6 +30,8 @@ class Rates:
     """The bytes from which a tensor is large in that sense."""
     fused_functions: float | None = None
     """Values of tanh or sigmoid a second inside a product, where a library computes them there."""
+    convolutions: Mapping[str, float] = field(default_factory=dict)
+    """What replaces `flops` for each form of convolution, where those are far slower."""
 
     def seconds(
         self, flops: float, traffic: float, functions: float = 0, draws: float = 0, dtype: str = ""

@@ -9,7 +9,7 @@ compiling a program are both expensive there, so its segments are as long as the
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -77,7 +77,7 @@ class Segmenter:
         measure: Measure,
         finish: Callable[[Graph], Graph] = lambda graph: graph,
         on_gpu: bool = False,
-        prepare: Callable[[list[Segment]], None] = lambda segments: None,
+        prepare: Callable[[Iterable[Segment]], None] = lambda segments: None,
     ) -> None:
         self.unfused, self._rates, self._measure, self._finish = unfused, rates, measure, finish
         self._on_gpu, self._prepare = on_gpu, prepare
@@ -113,7 +113,7 @@ class Segmenter:
         else:
             doubtful = [piece.misjudged for piece in self._cut(plan, limit) if piece.misjudged]
         news = [op for op in doubtful if not op.apart and op.members not in self._allocated]
-        self._prepare([_alone(op) for op in news])
+        self._prepare(map(_alone, news))
         for op in news:
             self._learn(op)
         if news:
@@ -147,7 +147,7 @@ class Segmenter:
         """Yield the plan's segments, and the transfers between them."""
         parts = list(_runs_and_transfers(plan, limit))
         runs = (part for part in parts if isinstance(part, list))
-        self._prepare([each for run in runs for each in self._if_all_fit(plan.graph, run)])
+        self._prepare(each for run in runs for each in self._if_all_fit(plan.graph, run))
         for part in parts:
             if isinstance(part, list):
                 yield from self._segments(plan.graph, part)

@@ -1,18 +1,17 @@
 """Compiles runs of equations with XLA, and reads what they allocate."""
 
 import copy
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from lowtide.backends import is_out_of_memory
 from lowtide.backends.jax.devices import Device, Sharding, is_host
 from lowtide.backends.jax.jaxpr.equations import Equation, evaluate, is_in_host_memory, outline
+from lowtide.backends.jax.kernels.column_sums import evaluate_on_a_cpu
 from lowtide.backends.jax.kernels.rates import for_step
 from lowtide.backends.jax.kernels.workspace import cpu_workspace
 from lowtide.backends.jax.private import visible_temporaries
@@ -74,27 +73,37 @@ class Compiler:
         """Return a function from `inputs` to `outputs`. `donated` indexes the former."""
         key = self._key(equations, inputs, outputs, donated), is_segment
         if key not in self._compiled:
-            options = visible_temporaries() if is_segment and self.on_cpu else None
-            compiled = self._lower(equations, inputs, outputs, donated).compile(options)
-            self._compiled[key] = self._executable(compiled, equations)
+            self._compiled[key] = self._job(equations, inputs, outputs, donated, is_segment)()
         return self._compiled[key]
 
     def compile_segments(self, segments: Iterable[Source]) -> None:
-        """Compile segments for a CPU on several threads, so that `compile` finds them ready.
-
-        Lowering stays on the caller's thread, whose settings decide what a segment computes.
-        """
+        """Compile segments for a CPU on several threads, so that `compile` finds them ready."""
         keyed = (((self._key(*source, ()), True), source) for source in segments)
         new = {key: source for key, source in keyed if key not in self._compiled}
-        jobs = (partial(self._lower(*s, ()).compile, visible_temporaries()) for s in new.values())
-        for (key, (equations, _, _)), compiled in zip(new.items(), in_parallel(jobs), strict=True):
-            self._compiled[key] = self._executable(compiled, equations)
+        jobs = (self._job(*source, (), is_segment=True) for source in new.values())
+        self._compiled.update(zip(new, in_parallel(jobs), strict=True))
 
-    def _executable(self, compiled: Any, equations: Sequence[Equation]) -> Executable:
-        eqns: list[core.JaxprEqn] = [equation.source for equation in equations]
-        workspace = cpu_workspace(eqns) if self.on_cpu else 0
-        allocated = allocated_by(compiled.memory_analysis()) + workspace
-        return Executable(compiled, allocated, self.on_cpu)
+    def _job(
+        self,
+        equations: Sequence[Equation],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        donated: Sequence[int],
+        is_segment: bool,
+    ) -> Callable[[], Executable]:
+        """Lower a program on this thread, whose settings count. Any thread may then compile it."""
+        is_cpu_segment = is_segment and self.on_cpu
+        run = evaluate_on_a_cpu if is_cpu_segment and not self.shardings else evaluate
+        lowered = self._lower(equations, inputs, outputs, donated, run=run)
+        options = visible_temporaries() if is_cpu_segment else None
+        workspace = cpu_workspace(equation.source for equation in equations) if self.on_cpu else 0
+
+        def compiled() -> Executable:
+            program = lowered.compile(options)
+            allocated = allocated_by(program.memory_analysis()) + workspace
+            return Executable(program, allocated, self.on_cpu)
+
+        return compiled
 
     def report(
         self,
@@ -151,11 +160,12 @@ class Compiler:
         outputs: Sequence[int],
         donated: Sequence[int],
         platform: str | None = None,
+        run: Callable[[Sequence[Equation], dict[int, Any]], dict[int, Any]] = evaluate,
     ) -> Any:
         alone = self.on_cpu and not self.shardings
 
         def segment(*arrays: Any) -> Any:
-            values = evaluate(equations, dict(zip(inputs, arrays, strict=True)))
+            values = run(equations, dict(zip(inputs, arrays, strict=True)))
             return [values[value] for value in outputs], _run_on_callers_thread() if alone else None
 
         options: dict[str, Any] = {"donate_argnums": tuple(donated)}

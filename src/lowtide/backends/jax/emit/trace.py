@@ -1,7 +1,7 @@
 """Turns a traced function into programs: as it is, or as a row of separately compiled segments."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -93,7 +93,7 @@ class Trace(protocol.Trace):
     def _compile(self, segment: Segment) -> Executable:
         return self._compiler.compile(*self._source(segment), is_segment=True)
 
-    def _prepare(self, segments: list[Segment]) -> None:
+    def _prepare(self, segments: Iterable[Segment]) -> None:
         # A GPU's compiler times kernels and takes memory, so it must work alone.
         if self._compiler.on_cpu:
             self._compiler.compile_segments(map(self._source, segments))

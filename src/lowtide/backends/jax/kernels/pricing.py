@@ -16,7 +16,7 @@ _TILE = 16  # the output channels that a matrix unit computes at once
 
 def work_of(eqn: core.JaxprEqn, rates: costs.Rates) -> Work:
     """Count the arithmetic of `eqn`, without that of its bodies."""
-    arithmetic = flops(eqn) * _padding(eqn, rates)
+    arithmetic = flops(eqn) * _padding(eqn, rates) * _slowness(eqn, rates)
     if not arithmetic:
         return Work()
     return Work(arithmetic, operand_dtype(eqn), launches=_further_launches(eqn))
@@ -54,9 +54,33 @@ def _padding(eqn: Any, rates: costs.Rates) -> float:
     """
     if eqn.primitive.name != "conv_general_dilated" or not rates.by_dtype:
         return 1
-    groups = eqn.params["feature_group_count"] * eqn.params["batch_group_count"]
-    channels = eqn.invars[1].aval.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
+    groups, channels = _groups(eqn), _output_channels(eqn)
     return max(1, _TILE * groups / channels) if groups > 1 and channels else 1
+
+
+def _slowness(eqn: Any, rates: costs.Rates) -> float:
+    """Return how many times its arithmetic a convolution costs where its forms have been timed.
+
+    A grouped one spends its time on unfolding its input, zeros of a dilation included, and the
+    output channels of a group share that.
+    """
+    if eqn.primitive.name != "conv_general_dilated" or not rates.convolutions:
+        return 1
+    layout = eqn.params["dimension_numbers"]
+    sums_over_batch = layout.lhs_spec[0] > layout.lhs_spec[1]
+    rate = rates.convolutions["kernel gradient" if sums_over_batch else "dense"]
+    if (groups := _groups(eqn)) > 1:
+        shared = max(1, _output_channels(eqn) / groups) / math.prod(eqn.params["lhs_dilation"])
+        rate = min(rate, shared * rates.convolutions["depthwise"])
+    return rates.flops / rate
+
+
+def _groups(eqn: Any) -> int:
+    return eqn.params["feature_group_count"] * eqn.params["batch_group_count"]
+
+
+def _output_channels(eqn: Any) -> int:
+    return eqn.invars[1].aval.shape[eqn.params["dimension_numbers"].rhs_spec[0]]
 
 
 def _further_launches(eqn: Any) -> int:

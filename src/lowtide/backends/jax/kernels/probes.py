@@ -1,7 +1,8 @@
 """The programs that `devices.probes` times, on JAX."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,11 @@ import jax.numpy as jnp
 from lowtide.backends.jax.devices import Device
 from lowtide.backends.jax.swapping.movers import PINNED
 from lowtide.devices.probes import EXPONENTIALS, Probe, ProbeKernel
+
+Form = Literal["dense", "kernel gradient", "depthwise"]
+"""The convolutions for which XLA has different code on a CPU."""
+
+_IMAGES, _LAYOUT = (8, 28, 28, 128), ("NHWC", "HWIO", "NHWC")
 
 
 def chain(device: Device, kernel: ProbeKernel, count: int, side: int, dtype: str) -> Probe:
@@ -48,6 +54,26 @@ def calls(device: Device, kernel: ProbeKernel, count: int, side: int, dtype: str
         return result.block_until_ready()
 
     return run
+
+
+def convolution(device: Device, form: Form) -> tuple[Probe, float]:
+    """Return a program that runs one form of convolution, and its arithmetic."""
+    channels = _IMAGES[-1]
+    groups = channels if form == "depthwise" else 1
+    shapes = _IMAGES, (3, 3, channels // groups, channels)
+    images, kernel = (jnp.ones(shape, "float32", device=device) for shape in shapes)
+
+    def convolved(x: jax.Array, w: jax.Array) -> jax.Array:
+        return jax.lax.conv_general_dilated(
+            x, w, (1, 1), "SAME", dimension_numbers=_LAYOUT, feature_group_count=groups
+        )
+
+    def gradient(x: jax.Array, w: jax.Array) -> Any:
+        return jax.linear_transpose(partial(convolved, x), w)(x)
+
+    program = jax.jit(gradient if form == "kernel gradient" else convolved)
+    flops = 2 * images.size * kernel.size / channels
+    return lambda: jax.block_until_ready(program(images, kernel)), flops
 
 
 def copies(device: Device, elements: int) -> tuple[Probe, Probe]:

@@ -5,15 +5,22 @@ import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import jax
 
 from lowtide.backends.jax.devices import Device
-from lowtide.backends.jax.kernels.probes import calls, chain, copies
+from lowtide.backends.jax.kernels.probes import Form, calls, chain, convolution, copies
 from lowtide.devices.calibration import measured_or_typical
 from lowtide.devices.cards import Card
-from lowtide.devices.probes import DTYPES, cpu_rates, is_worth_timing, measure_link, measure_rates
+from lowtide.devices.probes import (
+    DTYPES,
+    Convolutions,
+    cpu_rates,
+    is_worth_timing,
+    measure_link,
+    measure_rates,
+)
 from lowtide.graph import costs
 from lowtide.graph.costs import Link, Rates
 
@@ -29,7 +36,7 @@ def for_step(device: Device, card: Card | None, avals: Sequence[Any]) -> Rates:
         return costs.CPU if on_cpu else costs.ACCELERATOR
     if on_cpu:
         with _apart_from_the_step():
-            return cpu_rates(partial(calls, device), _facts(device))
+            return cpu_rates(partial(calls, device), _facts(device), convolutions=_forms(device))
     precision = jax.default_matmul_precision.value
     return measured_or_typical(
         f"{precision} {_facts(device)}",
@@ -55,6 +62,10 @@ def host_link(device: Device, card: Card | None) -> Link | None:
 
 def _facts(device: Device) -> str:
     return repr((platform.node(), "jax", jax.__version__, device.device_kind, device.id))
+
+
+def _forms(device: Device) -> Convolutions:
+    return {form: partial(convolution, device, form) for form in get_args(Form)}
 
 
 def _measure(device: Device) -> Rates:
