@@ -25,7 +25,8 @@ WHOLE = {
     "chain": "1/11",
 }
 # The estimates were not tuned on these.
-APPLICATIONS = dict.fromkeys(["MobileNetV2", "Xception", "ResNet50V2"], "1/3")
+UNTUNED = "Xception", "InceptionV3", "EfficientNetB0"
+APPLICATIONS = dict.fromkeys(["MobileNetV2", "ResNet50V2", *UNTUNED], "1/3")
 
 
 def build(name):
@@ -59,7 +60,8 @@ def compare(name, backend, rounds):
     low, measured, high = statistics.quantiles(extras, method="inclusive")
     times = f"{after.announced:.0%} | {measured:z.0%} | {low:z.0%} to {high:z.0%}"
     error = 100 * (after.announced - measured)
-    print(f"| {name} | {share} | {times} | {error:+z.0f} |", flush=True)
+    used = after.step_memory / (after.budget - after.resident)
+    print(f"| {name} | {share} | {used:.0%} | {times} | {error:+z.0f} |", flush=True)
 
 
 def main():
@@ -68,8 +70,8 @@ def main():
     parser.add_argument("--backend", choices=ENVIRONMENTS, default="tensorflow")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    print("| Model | Step memory | Estimated | Measured | Quartiles | Error in points |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print("| Model | Step memory | Used | Estimated | Measured | Quartiles | Error in points |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for name in args.names or [n for n in CASES if n != "scanned" or args.backend == "jax"]:
         compare(name, args.backend, args.rounds)
 

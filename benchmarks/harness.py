@@ -15,6 +15,8 @@ import statistics
 import threading
 import time
 from dataclasses import dataclass, field
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -60,13 +62,13 @@ class Contender:
     """`build()` returns (model, x, y) and `prepare(model)` changes it. Both must pickle.
 
     For a model that is not Keras's, `train` stands in for `fit`. Unless it `is_metered`, freed
-    memory stays in the process as it usually does, so that only its times mean anything.
+    memory stays in the process as it usually does, and counts as part of the peak.
     """
 
     def __init__(self, build, prepare=None, backend="tensorflow", train=None, is_metered=True):
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        arguments = theirs, build, prepare, train or _fit
+        arguments = theirs, build, prepare, train or partial(_fit, is_metered=is_metered)
         self._process = context.Process(target=_serve, args=arguments, daemon=True)
         environment = ENVIRONMENTS[backend] if is_metered else {"KERAS_BACKEND": backend}
         with _starting, mock.patch.dict(os.environ, environment):
@@ -111,7 +113,31 @@ def _serve(pipe, build, prepare, train):
         pipe.send(RuntimeError(f"{type(error).__name__}: {error}"))
 
 
-def _fit(pipe, build, prepare):
+class Undisturbed:
+    """Stands in for `lowtide.measure`, which gives free pages back before every step.
+
+    This does so once, after the first step, and gives the growth of the process from there.
+    """
+
+    def __init__(self):
+        self._steps = self._base = 0
+
+    @contextlib.contextmanager
+    def __call__(self, backend):
+        from lowtide import backends
+        from lowtide.devices import host
+
+        if self._steps == 1:
+            host.reset_peak()
+            self._base = host.usage().current
+        self._steps += 1
+        step, began = SimpleNamespace(source="process"), time.perf_counter()
+        yield step
+        backends.load(backend).device.synchronize()
+        step.seconds, step.added = time.perf_counter() - began, host.usage().peak - self._base
+
+
+def _fit(pipe, build, prepare, is_metered):
     import keras
 
     import lowtide
@@ -128,10 +154,11 @@ def _fit(pipe, build, prepare):
     else:
         data = (batch for _ in itertools.count())
     model = (prepare and prepare(model)) or model
+    measure = lowtide.measure if is_metered or backend == "tensorflow" else Undisturbed()
 
     class Turns(keras.callbacks.Callback):
         def on_train_batch_begin(self, index, logs=None):
-            self.block = lowtide.measure(backend)
+            self.block = measure(backend)
             self.measured = self.block.__enter__()
 
         def on_train_batch_end(self, index, logs=None):
