@@ -1,4 +1,4 @@
-"""Says which arrays get new pages from glibc, and makes resident memory a meter of all arrays.
+"""Reads and sets how glibc's malloc gets pages for arrays, and gives them back.
 
 glibc maps a large block by itself, and gives its pages back when it is freed, but only if the heap
 has no hole for it. Tracing leaves such holes, and a block that is freed there stays resident.
@@ -10,11 +10,13 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 SMALL_THRESHOLD = 2**16
 USUAL_THRESHOLD = 2**25
 """Where glibc's own adjusting of the threshold ends."""
 
+_SMALL_ARRAY = 2**20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _IS_MMAPPED = 2  # a bit of the word before a block
 
@@ -23,6 +25,17 @@ def mapping_threshold() -> int:
     """Return the bytes from which a block gets new pages, as the process was started."""
     setting = os.environ.get("MALLOC_MMAP_THRESHOLD_", "")
     return max(1, int(setting)) if setting.isdecimal() else USUAL_THRESHOLD
+
+
+def keeps_freed_arrays() -> bool:
+    """Whether the pages of an array of a few MiB stay in the process when it is freed."""
+    return _glibc() is not None and mapping_threshold() > _SMALL_ARRAY
+
+
+def trim() -> None:
+    """Give the heap's free pages back to the system."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
 
 
 def map_blocks_from(size: int) -> None:
@@ -46,6 +59,7 @@ def holes_plugged() -> Iterator[None]:
             libc.free(plugs.pop())
 
 
+@cache
 def _glibc() -> ctypes.CDLL | None:
     if platform.libc_ver()[0] != "glibc":
         return None

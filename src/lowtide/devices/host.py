@@ -1,15 +1,16 @@
 """The operating system's view of memory, for steps that run on a CPU."""
 
-import ctypes
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from lowtide.devices import heap
 
 POOL_SHARE = 0.8
 """Of an allocator's pool, what "auto" takes. Its free memory ends up in pieces."""
@@ -86,7 +87,7 @@ def usage() -> Usage:
         status = (_PROCESS / "status").read_text()
         kib = dict(re.findall(r"^(VmRSS|VmHWM):\s+(\d+) kB$", status, re.MULTILINE))
         return Usage(int(kib["VmRSS"]) * 1024, int(kib["VmHWM"]) * 1024)
-    current = psutil.Process().memory_info().rss
+    current = resident_bytes()
     return Usage(current, max(current, _lifetime_peak()))
 
 
@@ -105,22 +106,39 @@ def sampling() -> Iterator[Readings]:
 
     Unlike the high-water mark this needs no reset. Pages are touched too slowly to miss much.
     """
-    process, done = psutil.Process(), threading.Event()
-    start = process.memory_info().rss
+    start = resident_bytes()
     readings = Readings(start, start, start)
 
-    def sample() -> None:
-        while not done.wait(_SAMPLE_SECONDS):
-            readings.highest = max(readings.highest, process.memory_info().rss)
+    def note(resident: int) -> None:
+        readings.highest = max(readings.highest, resident)
 
-    thread = threading.Thread(target=sample, name="lowtide-meter", daemon=True)
+    try:
+        with polling(note):
+            yield readings
+    finally:
+        readings.end = resident_bytes()
+
+
+@contextmanager
+def polling(note: Callable[[int], None]) -> Iterator[None]:
+    """Pass the process's resident memory to `note`, on another thread, until the block ends."""
+    process, done = psutil.Process(), threading.Event()
+
+    def poll() -> None:
+        while not done.wait(_SAMPLE_SECONDS):
+            note(process.memory_info().rss)
+
+    thread = threading.Thread(target=poll, name="lowtide-meter", daemon=True)
     thread.start()
     try:
-        yield readings
+        yield
     finally:
         done.set()
         thread.join()
-        readings.end = process.memory_info().rss
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
 
 
 def _lifetime_peak() -> int:
@@ -137,10 +155,9 @@ def reset_peak() -> bool:
 
     Only Linux can, and not in every sandbox.
     """
+    heap.trim()  # or arrays would fill glibc's free pages unseen
     try:
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)  # or arrays would fill glibc's free pages unseen
         (_PROCESS / "clear_refs").write_text("5")
-    except (OSError, TypeError):  # Windows has no CDLL(None)
+    except OSError:
         return False
     return True

@@ -198,6 +198,10 @@ class Allocator(NamedTuple):
     """
     slack: float = 0.0
     """The share by which a step may take more than its operations declare."""
+    repaging: float = 0.0
+    """Seconds for each byte that a plan allocates, where holding its budget takes new pages."""
+    repaged_below: int = 0
+    """A block of this size always gets new pages, which its operation's cost includes."""
 
     @property
     def is_pool(self) -> bool:

@@ -67,8 +67,17 @@ class Plan:
     def slices(self) -> bool:
         return any(op.loop for op in self.graph.ops)
 
+    @cached_property
+    def seconds(self) -> float:
+        """The time that is reported: its cost, and the allocator's for staying in the budget."""
+        graph, allocator = self.graph, self.graph.allocator
+        ops = [graph.ops[step.target] for step in self.schedule if step.action == "run"]
+        sizes = [op.scratch for op in ops] + [graph.footprint[v] for op in ops for v in op.outputs]
+        repaged = sum(size for size in sizes if size < allocator.repaged_below)
+        return self.simulation.cost + allocator.repaging * repaged
+
     def extra_time(self, graph: Graph) -> float:
-        return extra_time(self.simulation.cost, graph.plain.cost)
+        return extra_time(self.seconds, graph.plain.cost)
 
 
 def extra_time(cost: float, plain_cost: float) -> float:

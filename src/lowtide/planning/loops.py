@@ -8,7 +8,7 @@ pass (after Gruslys et al., 2016); tapes never stand in for snapshots, which the
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,6 +62,8 @@ class LoopPlan:
     """Bytes between the forward and the backward pass."""
     snapshots: int
     """The most that wait at a time."""
+    limit: int | None = field(default=None, compare=False)
+    """The loop's own budget, if it has one."""
 
     @property
     def runs(self) -> int:

@@ -71,7 +71,7 @@ def with_curve(report: Report, planners: list[Planner], plain_cost: float) -> Re
         top = planners[0].first_peak() if report.compiled else report.plain_peak
         span = max(0, top - least.peak)
         plans = [least, *(quickest(least.peak + int(span * share)) for share in _SHARES)]
-        others = [Point(p.peak, extra_time(p.simulation.cost, plain_cost)) for p in plans if p]
+        others = [Point(p.peak, extra_time(p.seconds, plain_cost)) for p in plans if p]
         if report.compiled:
             others = _between_compiled_peaks(others, least.peak, top, report)
         points += [point for point in others if point.peak < report.plain_peak]

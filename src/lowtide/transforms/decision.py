@@ -60,8 +60,12 @@ class Decision:
         return self.plan.simulation.cost if self.plan else self.trace.graph.plain.cost
 
     @property
+    def seconds(self) -> float:
+        return self.plan.seconds if self.plan else self.cost
+
+    @property
     def extra_time(self) -> float:
-        return extra_time(self.cost, self.plain_cost)
+        return extra_time(self.seconds, self.plain_cost)
 
     @property
     def recomputed(self) -> int:
@@ -119,7 +123,7 @@ class Decision:
             waiting=simulation.waited if simulation else 0.0,
             compiled=self.compiled(),
             plain_compiled=self.whole.compiled(None),
-            step_seconds=self.cost,
+            step_seconds=self.seconds,
         )
 
     def with_floor(self, report: Report) -> Report:

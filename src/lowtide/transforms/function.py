@@ -14,6 +14,7 @@ from lowtide import backends
 from lowtide.backends.protocol import Backend, Call, OpenTrace, Program, Tensor, Trace
 from lowtide.budget import Budget, format_bytes
 from lowtide.devices import cards
+from lowtide.devices.trimming import Trimmer
 from lowtide.errors import BudgetError
 from lowtide.notices import Warner, say
 from lowtide.reports.floor import Refusal, Remedy
@@ -23,6 +24,7 @@ from lowtide.transforms.candidates import Candidate, Search, decide, whole_batch
 from lowtide.transforms.context import declared_shapes, planning
 from lowtide.transforms.decision import Decision
 from lowtide.transforms.families import Families
+from lowtide.transforms.meter import room_to_hold
 from lowtide.transforms.options import Options
 from lowtide.transforms.plans import CAPACITY, Entry, Estimates, Plans, shared_shapes, weight_of
 from lowtide.transforms.rehearsals import rehearsal_for
@@ -59,7 +61,7 @@ class PlannedFunction:
         """What the latest step was estimated to take."""
         self._backend, self._donate, self._scope = backend, donate, scope
         self._warn = Warner()
-        self._lock = threading.RLock()
+        self._lock, self._trimmer = threading.RLock(), Trimmer()
         self.remedies: Remedies = lambda *_: ()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -244,10 +246,13 @@ class PlannedFunction:
         is_lowest: bool = False,
     ) -> Entry:
         trace, watch = decision.trace, None
+        program = decision.program(stream=self.plans.next_stream())
         if limit is not None and not call.symbolic:
             watch = watch_for(backend, trace.graph, decision.peak, limit, trace)
+            if room := room_to_hold(backend, decision.resident, decision.peak, limit):
+                program = functools.partial(self._trimmer.whole_step, room, program)
         return Entry(
-            program=decision.program(stream=self.plans.next_stream()),
+            program=program,
             limit=limit or sys.maxsize,
             resident=decision.resident,
             plain_peak=decision.plain_peak,
@@ -255,7 +260,7 @@ class PlannedFunction:
             is_lowest=is_lowest,
             reserve=reserve,
             watch=watch,
-            estimates=Estimates(decision.peak, decision.cost),
+            estimates=Estimates(decision.peak, decision.seconds),
         )
 
     def _corrected(self, backend: Backend, call: Call, entry: Entry, watch: Watch) -> Entry:

@@ -65,7 +65,7 @@ class LoopBudget:
                 f"scan of {length:,} steps: estimated peak {format_bytes(plain)} -> "
                 f"{format_bytes(plan.peak)}, with {plan.runs - length:,} steps run again"
             )
-        return plan
+        return replace(plan, limit=limit)
 
     def _limit(self, length: int, footprint: Footprint, plain: int) -> int:
         def smallest() -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lowtide.backends.protocol import Backend
-from lowtide.devices import host
+from lowtide.devices import host, trimming
 from lowtide.devices.host import Usage
 from lowtide.errors import UnsupportedError
 from lowtide.transforms.measure import restart_peak
@@ -47,6 +47,14 @@ def allocator_usage(backend: Backend) -> Usage | None:
     with suppress(UnsupportedError):
         return backend.device.usage()
     return None
+
+
+def room_to_hold(backend: Backend, resident: int, peak: int, limit: int) -> int | None:
+    """Return the bytes that a step may add, if it takes trimming malloc's heap to keep to them."""
+    room = limit - resident
+    if not (trimming.is_needed(peak - resident, room) and backend.device.is_on_host()):
+        return None
+    return None if allocator_usage(backend) else room
 
 
 @contextmanager

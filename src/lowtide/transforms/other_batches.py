@@ -55,7 +55,7 @@ class OtherBatches:
         room = (budget - resident) / max(1, self.minimum(rows) - resident)
         planner = self._decision.planner.of(smallest.graph)
         plan = planner.within(resident + int(room * (smallest.peak - resident))) or smallest
-        return extra_time(plan.simulation.cost, self._plain(rows).cost)
+        return extra_time(plan.seconds, self._plain(rows).cost)
 
     def _scaled(self, estimate: Callable[[int], tuple[Graph, int]], rows: int, known: int) -> int:
         if rows == self.rows:

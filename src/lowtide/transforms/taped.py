@@ -20,6 +20,7 @@ from lowtide.backends.protocol import (
     Traceable,
 )
 from lowtide.budget import format_bytes
+from lowtide.devices.trimming import Trimmer
 from lowtide.errors import BudgetError
 from lowtide.notices import Warner, say
 from lowtide.planning.ladder import Plan
@@ -34,6 +35,7 @@ from lowtide.transforms.decision import check_swap_room, on_the_card
 from lowtide.transforms.fitting import plan_within
 from lowtide.transforms.joint_traces import HEADROOM, JointTraces, TracedCall
 from lowtide.transforms.ledger import Holding, Ledger
+from lowtide.transforms.meter import room_to_hold
 from lowtide.transforms.options import Options
 from lowtide.transforms.rounds import room_for_calls, too_many_rounds
 from lowtide.transforms.safety_net import InHalves, Watch, watch_for
@@ -74,7 +76,7 @@ class TapedCalls:
         self.plans, self._granted = self._traces.plans, 0
         self._reserve = 0
         """Bytes of the budget that plans leave free, since one has gone over it."""
-        self._planning = threading.RLock()
+        self._planning, self._trimmer = threading.RLock(), Trimmer()
 
     def measured(self, call: Call) -> Measured | None:
         """Return what calls with these shapes and their gradients have taken, if any have run."""
@@ -107,7 +109,9 @@ class TapedCalls:
         first_half = self._emit(joint, plan) if repeated else program
         check_swap_room(plan, self._options.swap)
         halves = None if ledger.calls else self._due_for_measuring(traced, plan)
-        forward = partial(first_half.forward, arguments)
+        if not call.symbolic:
+            self._hold_heap(traced, plan, ledger, inputs)
+        forward = partial(self._trimmer.run, first_half.forward, arguments)
         results, kept, saved = halves.forward(forward) if halves else forward()
         traced.called = True
         plain = traced.planner.plain_peak - joint.graph.resident - joint.gradient_bytes
@@ -146,12 +150,25 @@ class TapedCalls:
                     "despite recompute=False a call's forward pass runs again: later calls needed "
                     "its memory, or its gradient is asked for a second time.",
                 )
-            saved = program.again(pending.tensors, pending.kept, upstream)
+            saved = self._trimmer.run(program.again, pending.tensors, pending.kept, upstream)
+        if self._backend.eager is None:
+            return self._trimmer.run(program.backward, pending.tensors, saved, upstream)
+        parts = self._trimmer.each(program.backward(pending.tensors, saved, upstream))
         if halves is None or ledger.calls > 1:
-            return program.backward(pending.tensors, saved, upstream)
+            return parts
         arrived = sum(_size(each) for each in upstream if each is not None)
-        parts = halves.backward(program.backward(pending.tensors, saved, upstream), arrived)
-        return self._then_corrected(parts, traced, halves.watch)
+        return self._then_corrected(halves.backward(parts, arrived), traced, halves.watch)
+
+    def _hold_heap(
+        self, traced: TracedCall, plan: Plan, ledger: Ledger, inputs: dict[int, int]
+    ) -> None:
+        """Give the trimmer the room of this call and of those that wait, which are one step."""
+        fixed = self._fixed(traced, ledger, inputs, None)
+        limit = self._limit(traced, ledger, fixed)
+        peak = max(plan.peak + fixed, min(limit, plan.peak + ledger.plain))
+        if not ledger.calls:
+            self._trimmer.start_step()
+        self._trimmer.allow(room_to_hold(self._backend, traced.joint.graph.resident, peak, limit))
 
     def _due_for_measuring(self, traced: TracedCall, plan: Plan) -> InHalves | None:
         """Return the safety net for a call that runs alone, during the first steps of its plan."""

@@ -84,7 +84,7 @@ class Scan(torch.autograd.Function):
 def _carry_out(one: Pass) -> list[Any]:
     """Run a pass or record it. In a trace, a value stands for what is held between the passes."""
     if (recorder := session.active.get()) is None:
-        return one.run(*(each.detach() for each in one.operands), *one.held)
+        return one.trimmer.run(one.run, *(each.detach() for each in one.operands), *one.held)
     builder = recorder.builder
     with private.modes_paused():
         given = [*map(recorder.value_of, one.operands), *one.held]
@@ -157,7 +157,8 @@ class _Step(torch.overrides.TorchFunctionMode):
         random = draws_on, devices.random_state, devices.set_random_state
         executor, mover = Executor(builder.recording), lambda swap: Frame({}, swap)
         program = partial(_program, executor, set(cotangents.values()))
-        machine = Machine(arrays, builder.device, *random, program, mover, executor.recording.rates)
+        rates, on_host = executor.recording.rates, devices.is_host(builder.device)
+        machine = Machine(arrays, builder.device, *random, program, mover, rates, on_host)
         return Traced(body, machine, reached)
 
     def _record_backward(

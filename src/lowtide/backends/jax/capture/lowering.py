@@ -19,6 +19,7 @@ from lowtide.backends.jax.kernels.pricing import seconds, work_of
 from lowtide.backends.jax.kernels.table import SMOOTH, kind_of
 from lowtide.backends.jax.kernels.workspace import SLACK
 from lowtide.backends.protocol import CUT
+from lowtide.devices.trimming import malloc
 from lowtide.graph import MADE, Allocator, Graph, Op
 from lowtide.graph.axes import Axes
 from lowtide.graph.ir import Trips
@@ -86,7 +87,7 @@ def lower(flat: Flat, compiler: Compiler) -> Graph:
         ops=tuple(ops),
         inputs=(*flat.arguments, *flat.constants),
         outputs=tuple(dict.fromkeys(flat.results)),
-        allocator=Allocator("exact", SLACK) if compiler.on_cpu else Allocator("fixed pool"),
+        allocator=malloc(SLACK, rates) if compiler.on_cpu else Allocator("fixed pool"),
     )
 
 

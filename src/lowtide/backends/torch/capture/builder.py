@@ -13,6 +13,7 @@ from lowtide.backends.torch.kernels.kernel import Kernel
 from lowtide.backends.torch.kernels.rates import for_step
 from lowtide.backends.torch.kernels.table import dtype_name
 from lowtide.devices.segments import allocator_kind
+from lowtide.devices.trimming import malloc
 from lowtide.graph import Allocator, Graph, Op, Value, costs
 from lowtide.graph.ir import MOST_OPERATIONS
 from lowtide.graph.kinds import Kind
@@ -154,10 +155,11 @@ class Builder:
 
         Without `effects` it is the whole step's, whose plain form runs what nothing needs too.
         """
-        on_host = devices.is_host(self.device)
-        allocator = Allocator("exact" if on_host else allocator_kind(), _SLACK + on_host * _PAGES)
+        rates, allocator = self.recording.rates, Allocator(allocator_kind(), _SLACK)
+        if devices.is_host(self.device):
+            allocator = malloc(_SLACK + _PAGES, rates)
         whole = Graph(tuple(self.values), tuple(self.ops), tuple(inputs), tuple(outputs), allocator)
-        rigid, rates = _bound_to_strides(whole), self.recording.rates
+        rigid = _bound_to_strides(whole)
 
         def priced(graph: Graph, in_place: Callable[[Op], Any]) -> Graph:
             def one(op: Op) -> Op:

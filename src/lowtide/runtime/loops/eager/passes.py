@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from lowtide.devices.trimming import Trimmer, is_needed
 from lowtide.graph.costs import Rates
 from lowtide.graph.cotangents import Bits, as_bits
 from lowtide.graph.ir import Trips, Work
@@ -35,6 +36,7 @@ class Machine(NamedTuple):
     mover: Callable[[str], Mover]
     rates: Rates
     """Those that the body was priced with."""
+    on_host: bool
 
 
 class Pass(NamedTuple):
@@ -50,6 +52,8 @@ class Pass(NamedTuple):
     """Makes tensors whose `empty_like` is laid out as each result is."""
     facts: Mapping[str, Any]
     """The fields of its `Op`."""
+    trimmer: Trimmer
+    """Holds the loop's own budget on a CPU, if the pass is not part of a planned step."""
     held: Sequence[Any] = ()
     """What the forward pass has left for this one, which is no tensor."""
     holds: Sequence[int] = ()
@@ -86,6 +90,9 @@ class Passes:
         self._footprint = footprint = body.footprint(length)
         self._plan = choose(length, footprint) if live else plan_with_snapshots(1, footprint, 1)
         self._programs: dict[tuple[bool, bool], Program] = {}
+        self._trimmer, limit = Trimmer(), self._plan.limit
+        if limit and machine.on_host and is_needed(self._plan.peak, limit):
+            self._trimmer.allow(limit)
         self.carried = len(body.carry)
 
     def constant(self, results: Sequence[Tensor]) -> Tensors:
@@ -99,7 +106,7 @@ class Passes:
 
         held = self._plan.held + self._footprint.snapshot if self._live else 0
         facts, draws_on = self._facts(is_backward=False), self._machine.draws_on
-        return Pass(self._forward, arguments, likes, facts, holds=[held], draws_on=draws_on)
+        return Pass(self._forward, arguments, likes, facts, self._trimmer, (), [held], draws_on)
 
     def backward(
         self,
@@ -120,7 +127,8 @@ class Passes:
             return [every[place] for place in places]
 
         run, operands = partial(self._backward, sources, [*upstream]), [*fixed, *upstream.values()]
-        found = carry_out(Pass(run, operands, likes, self._facts(is_backward=True), [held]))
+        facts = self._facts(is_backward=True)
+        found = carry_out(Pass(run, operands, likes, facts, self._trimmer, [held]))
         by_place = dict(zip(places, found, strict=True))
         return [by_place.get(place) for place in range(self.carried + len(fixed))]
 
