@@ -46,7 +46,7 @@ class Trimmer:
         self._least = 0
         """The lowest resident memory since the last trim."""
 
-    def whole_step(self, room: int, job: Callable[..., T], *arguments: Any) -> T:
+    def whole_step(self, room: int | None, job: Callable[..., T], *arguments: Any) -> T:
         self.start_step()
         self.allow(room)
         return self.run(job, *arguments)

@@ -86,7 +86,7 @@ class PlannedFunction:
         self.latest = entry.estimates
         if entry.watch and entry.watch.is_due:
             return self._run_watched(backend, entry, call)
-        return entry.program(call.tensors)
+        return self._trimmer.whole_step(entry.heap_room, entry.program, call.tensors)
 
     def measured(self, call: Call) -> Measured | None:
         """Return what steps with the shapes of this call have taken, if any have run."""
@@ -245,14 +245,12 @@ class PlannedFunction:
         reserve: int,
         is_lowest: bool = False,
     ) -> Entry:
-        trace, watch = decision.trace, None
-        program = decision.program(stream=self.plans.next_stream())
+        trace, watch, room = decision.trace, None, None
         if limit is not None and not call.symbolic:
             watch = watch_for(backend, trace.graph, decision.peak, limit, trace)
-            if room := room_to_hold(backend, decision.resident, decision.peak, limit):
-                program = functools.partial(self._trimmer.whole_step, room, program)
+            room = room_to_hold(backend, decision.resident, decision.peak, limit)
         return Entry(
-            program=program,
+            program=decision.program(stream=self.plans.next_stream()),
             limit=limit or sys.maxsize,
             resident=decision.resident,
             plain_peak=decision.plain_peak,
@@ -261,6 +259,7 @@ class PlannedFunction:
             reserve=reserve,
             watch=watch,
             estimates=Estimates(decision.peak, decision.seconds),
+            heap_room=room,
         )
 
     def _corrected(self, backend: Backend, call: Call, entry: Entry, watch: Watch) -> Entry:
@@ -316,7 +315,8 @@ class PlannedFunction:
             take_back = watch.savepoint(call.tensors)
             try:
                 with backend.device.placed(call):
-                    result = watch.run(backend, entry.program, call.tensors)
+                    step = functools.partial(watch.run, backend, entry.program, call.tensors)
+                    result = self._trimmer.whole_step(entry.heap_room, step)
             except Exception as error:
                 if not (backends.is_out_of_memory(error) and take_back()):
                     raise

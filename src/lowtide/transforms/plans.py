@@ -54,6 +54,8 @@ class Entry:
     estimates: Estimates | None = None
     is_borrowed: bool = False
     """Whether it was planned for larger sizes than those that it serves."""
+    heap_room: int | None = None
+    """What a step may add to the process, where it takes trimming the heap to keep to that."""
 
 
 class _Kept(NamedTuple, Generic[Item]):

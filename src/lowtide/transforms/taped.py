@@ -111,8 +111,9 @@ class TapedCalls:
         halves = None if ledger.calls else self._due_for_measuring(traced, plan)
         if not call.symbolic:
             self._hold_heap(traced, plan, ledger, inputs)
-        forward = partial(self._trimmer.run, first_half.forward, arguments)
-        results, kept, saved = halves.forward(forward) if halves else forward()
+        forward = partial(first_half.forward, arguments)
+        measured = partial(halves.forward, forward) if halves else forward
+        results, kept, saved = self._trimmer.run(measured)
         traced.called = True
         plain = traced.planner.plain_peak - joint.graph.resident - joint.gradient_bytes
         site = self._tapes.site()
