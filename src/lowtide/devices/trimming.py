@@ -17,7 +17,7 @@ from lowtide.graph.costs import Rates
 T = TypeVar("T")
 
 _FULL = 0.92  # of the room; a step goes on while the heap is trimmed
-_GROWTH = 0.04  # of the room; with less since the last trim, another would find little
+_GROWTH = 0.02  # of the room; with less since the last trim, another would find little
 _LEAST_STEP = 2**24  # bytes; Python's own objects blur a smaller step
 _AMPLE = 8  # times a step's memory; freed pages have been seen to take half of that
 _REPAGED = 1 / 3  # of the bytes that a plan allocates; fitted on convolutional networks
