@@ -47,6 +47,14 @@ def step():
     (model(x).sum() + model(x + 1).sum()).backward()
 """
 
+# The process shrinks after a call whose gradient is never asked for.
+KEPT = f"""{MODULE}
+data = torch.ones(2**27)
+kept = model(x[:8])
+step()
+del data
+"""
+
 SCAN = """
 cell = network(1)
 def step():
@@ -66,6 +74,6 @@ def test_a_planned_step_gives_freed_memory_back():
 
 @pytest.mark.costly
 @pytest.mark.needs("eager")
-@pytest.mark.parametrize("script", [MODULE, SCAN], ids=["module", "scan"])
+@pytest.mark.parametrize("script", [MODULE, KEPT, SCAN], ids=["module", "kept", "scan"])
 def test_so_does_a_call_whose_gradient_comes_later(script):
     assert added_in(TORCH + script) <= LATE * BUDGET

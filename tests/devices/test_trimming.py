@@ -72,6 +72,14 @@ def test_memory_that_the_user_has_taken_since_does_not_shrink_the_room_for_good(
     assert process.trims == before + 1
 
 
+def test_memory_that_the_user_has_freed_since_does_not_add_to_the_room(process):
+    trimmer = trimming.Trimmer()
+    trimmer.whole_step(ROOM, process.churn, 30)
+    process.used, process.highest = process.used - 3 * ROOM, 0
+    trimmer.whole_step(ROOM, process.churn, 100)
+    assert process.highest <= process.used + ROOM
+
+
 def test_a_full_room_is_not_trimmed_again_until_there_is_something_to_find(process):
     def hold_everything():
         process.used += ROOM

@@ -63,8 +63,7 @@ class Trimmer:
         room = self._room
         if room is None:
             return job(*arguments)
-        if self._is_new_step:
-            self._find_base()
+        self._find_base()
         with host.polling(lambda resident: self._check(resident, room)):
             return job(*arguments)
 
@@ -74,12 +73,12 @@ class Trimmer:
             yield part.pop()
 
     def _find_base(self) -> None:
-        # While steps stay within their room, the last base serves, and free pages are kept.
-        if self._was_full:
+        """Trim, unless the process has stayed between the last base and the end of its room."""
+        if (self._is_new_step and self._was_full) or host.resident_bytes() < self._base:
             heap.trim()
-            self._base = host.resident_bytes()
-        self._base = self._least = min(self._base, host.resident_bytes())
-        self._is_new_step = self._was_full = False
+            self._base = self._least = host.resident_bytes()
+            self._was_full = False
+        self._is_new_step = False
 
     def _check(self, resident: int, room: int) -> None:
         if resident > max(self._base + _FULL * room, self._least + _GROWTH * room):

@@ -77,6 +77,8 @@ class TapedCalls:
         self._reserve = 0
         """Bytes of the budget that plans leave free, since one has gone over it."""
         self._planning, self._trimmer = threading.RLock(), Trimmer()
+        self._has_gone_back = False
+        """Whether a backward pass has begun since the trimmer's step did."""
 
     def measured(self, call: Call) -> Measured | None:
         """Return what calls with these shapes and their gradients have taken, if any have run."""
@@ -131,6 +133,7 @@ class TapedCalls:
 
     def _backward(self, pending: _Pending, upstream: list[Any]) -> Any:
         holding, ledger = pending.holding, pending.ledger
+        self._has_gone_back = True
         with self._planning:
             if (traced := self._traces.variant(pending.first, upstream)) is not pending.traced:
                 pending.traced = traced
@@ -167,8 +170,10 @@ class TapedCalls:
         fixed = self._fixed(traced, ledger, inputs, None)
         limit = self._limit(traced, ledger, fixed)
         peak = max(plan.peak + fixed, min(limit, plan.peak + ledger.plain))
-        if not ledger.calls:
+        # A result that is kept and never differentiated waits for good.
+        if self._has_gone_back or not ledger.calls:
             self._trimmer.start_step()
+            self._has_gone_back = False
         self._trimmer.allow(room_to_hold(self._backend, traced.joint.graph.resident, peak, limit))
 
     def _due_for_measuring(self, traced: TracedCall, plan: Plan) -> InHalves | None:
