@@ -176,6 +176,18 @@ def test_a_segment_merges_the_axes_of_a_column_sum(axes, summed):
     assert shapes == ({summed} if summed else set())
 
 
+@pytest.mark.parametrize(("channels", "groups"), [(32, 1), (80, 1), (96, 96)])
+def test_the_workspace_of_a_convolution_without_padding_is_counted(channels, groups):
+    def total(kernel, x):
+        layout = "NHWC", "HWIO", "NHWC"
+        y = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", None, None, layout, groups)
+        return jnp.sin(y).sum()
+
+    given = jnp.ones((3, 3, channels // groups, channels)), jnp.ones((4, 40, 40, channels))
+    planned = lowtide.function(jax.grad(total), "1GB", split=False)
+    assert added_by(lambda: planned(*given)).added <= lowtide.explain(planned, *given).minimum
+
+
 def test_a_layer_that_keras_cannot_compile_is_named():
     model = keras.Sequential([keras.Input((8, 8, 1)), keras.layers.RandomCrop(4, 4, name="crop")])
     model.add(keras.layers.GlobalAveragePooling2D())

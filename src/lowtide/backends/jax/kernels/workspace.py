@@ -21,6 +21,8 @@ _PANEL_BYTES = 2**20  # what one thread packs of a matrix at a time
 _DEPTHWISE_BYTES = 4 * 2**20  # for each thread
 _KERNEL_COPIES = 4
 _PADDED = 1.25
+_TILE = 64  # channels
+_GROUPED_PATCHES = 1.4
 _AT_ONCE = 3  # a convolution that is repeated, and the two gradients of another
 _SORT_COPIES = 4
 _MOST_PATCHES = 8 * 2**30  # bytes; beyond this XLA takes a kernel that needs none
@@ -35,7 +37,8 @@ def _workspace(eqn: Any) -> int:
     name, sizes = eqn.primitive.name, [size_of(atom.aval) for atom in eqn.invars]
     if name == "conv_general_dilated":
         wide = [_as_computed(atom.aval) for atom in eqn.invars]
-        return max(int(sum(wide) * _PADDED), _patches(eqn), _windows(eqn))
+        copies = int((sum(wide) + (wide[0] if _is_repacked(eqn) else 0)) * _PADDED)
+        return max(copies, _patches(eqn), _windows(eqn), _unpadded_windows(eqn))
     if name == "dot_general":
         (summed, _), (batch, _) = eqn.params["dimension_numbers"]
         left, right = (_as_computed(atom.aval) for atom in eqn.invars)
@@ -60,12 +63,46 @@ def _as_computed(aval: Any) -> int:
     return int(aval.size * max(4, aval.dtype.itemsize))
 
 
-def _windows(eqn: Any) -> int:
+def _channels(eqn: Any) -> int:
+    """Return those of the images. For a kernel's gradient they stand in the place of the batch."""
+    batch, features, *_ = eqn.params["dimension_numbers"].lhs_spec
+    return eqn.invars[0].aval.shape[max(batch, features)]
+
+
+def _is_repacked(eqn: Any) -> bool:
+    """Whether windows overlap and span several tiles of channels, which takes one more copy."""
+    return _channels(eqn) > _TILE and _unfolded(eqn) > _as_computed(eqn.invars[0].aval)
+
+
+def _unfolded(eqn: Any) -> int:
     """Return the bytes of a convolution's unfolded input, with a row for each output position."""
-    kernel, result = eqn.invars[1].aval, eqn.outvars[0].aval
+    kernel, result, layout = (
+        eqn.invars[1].aval,
+        eqn.outvars[0].aval,
+        eqn.params["dimension_numbers"],
+    )
+    row = _as_computed(kernel) // max(1, kernel.shape[layout.rhs_spec[0]])
+    rows = result.size // max(1, result.shape[layout.out_spec[1]])
+    return row * rows * eqn.params["feature_group_count"] * eqn.params["batch_group_count"]
+
+
+def _unpadded_windows(eqn: Any) -> int:
+    """Without padding, a wide input is unfolded whole. Its kernel's gradient does that too."""
+    is_padded = (
+        any(map(any, eqn.params["padding"])) or max(eqn.params["lhs_dilation"], default=1) > 1
+    )
+    if is_padded or eqn.params["feature_group_count"] > 1 or _channels(eqn) < _TILE // 2:
+        return 0
+    image, unfolded = _as_computed(eqn.invars[0].aval), _unfolded(eqn)
+    if unfolded <= image:  # a window is one position
+        return 0
+    return image + unfolded * (2 if _is_repacked(eqn) else 1)
+
+
+def _windows(eqn: Any) -> int:
+    """Return the bytes that a convolution holds of its unfolded input."""
+    kernel, result, unfolded = eqn.invars[1].aval, eqn.outvars[0].aval, _unfolded(eqn)
     layout, groups = eqn.params["dimension_numbers"], eqn.params["feature_group_count"]
-    row = _as_computed(kernel) // max(1, kernel.shape[layout.rhs_spec[0]]) * groups
-    unfolded: int = row * result.size // max(1, result.shape[layout.out_spec[1]])
     if groups == 1:
         return min(unfolded, _THREADS * _PANEL_BYTES + _KERNEL_COPIES * _as_computed(kernel))
     image = _as_computed(eqn.invars[0].aval)
@@ -90,4 +127,6 @@ def _patches(eqn: Any) -> int:
         return 0  # as in a weight's gradient, where XLA lets the two change places
     positions = _as_computed(image) // max(1, image.shape[layout.lhs_spec[1]])
     patches = int(positions * kernel.size // max(1, kernel.shape[layout.rhs_spec[1]]))
-    return patches if patches <= _MOST_PATCHES else 0
+    if patches > _MOST_PATCHES:
+        return 0
+    return int(patches * _GROUPED_PATCHES) if eqn.params["feature_group_count"] > 1 else patches
