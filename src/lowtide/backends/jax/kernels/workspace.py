@@ -22,7 +22,7 @@ _DEPTHWISE_BYTES = 4 * 2**20  # for each thread
 _KERNEL_COPIES = 4
 _PADDED = 1.25
 _TILE = 64  # channels
-_GROUPED_PATCHES = 1.4
+_GROUPED_PATCHES = 1.4  # times the patches of a convolution without groups
 _AT_ONCE = 3  # a convolution that is repeated, and the two gradients of another
 _SORT_COPIES = 4
 _MOST_PATCHES = 8 * 2**30  # bytes; beyond this XLA takes a kernel that needs none
@@ -64,7 +64,7 @@ def _as_computed(aval: Any) -> int:
 
 
 def _channels(eqn: Any) -> int:
-    """Return those of the images. For a kernel's gradient they stand in the place of the batch."""
+    """Return the images' channels. For a kernel's gradient they take the place of the batch."""
     batch, features, *_ = eqn.params["dimension_numbers"].lhs_spec
     return eqn.invars[0].aval.shape[max(batch, features)]
 
@@ -76,21 +76,16 @@ def _is_repacked(eqn: Any) -> bool:
 
 def _unfolded(eqn: Any) -> int:
     """Return the bytes of a convolution's unfolded input, with a row for each output position."""
-    kernel, result, layout = (
-        eqn.invars[1].aval,
-        eqn.outvars[0].aval,
-        eqn.params["dimension_numbers"],
-    )
+    kernel, result = eqn.invars[1].aval, eqn.outvars[0].aval
+    layout = eqn.params["dimension_numbers"]
     row = _as_computed(kernel) // max(1, kernel.shape[layout.rhs_spec[0]])
     rows = result.size // max(1, result.shape[layout.out_spec[1]])
     return row * rows * eqn.params["feature_group_count"] * eqn.params["batch_group_count"]
 
 
 def _unpadded_windows(eqn: Any) -> int:
-    """Without padding, a wide input is unfolded whole. Its kernel's gradient does that too."""
-    is_padded = (
-        any(map(any, eqn.params["padding"])) or max(eqn.params["lhs_dilation"], default=1) > 1
-    )
+    """Return the bytes of a wide input without padding, which XLA unfolds all at once."""
+    is_padded = any(map(any, eqn.params["padding"])) or math.prod(eqn.params["lhs_dilation"]) > 1
     if is_padded or eqn.params["feature_group_count"] > 1 or _channels(eqn) < _TILE // 2:
         return 0
     image, unfolded = _as_computed(eqn.invars[0].aval), _unfolded(eqn)
